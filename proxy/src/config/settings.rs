@@ -1,0 +1,217 @@
+//! The settings in force, after defaults, precedence and validation.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Mode {
+    #[default]
+    Iptables,
+    Ipvs,
+    Nftables,
+    Ebpf,
+}
+
+impl Mode {
+    pub(crate) const ALL: [Mode; 4] = [Mode::Iptables, Mode::Ipvs, Mode::Nftables, Mode::Ebpf];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Mode::Iptables => "iptables",
+            Mode::Ipvs => "ipvs",
+            Mode::Nftables => "nftables",
+            Mode::Ebpf => "ebpf",
+        }
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Settings {
+    pub mode: Mode,
+    /// The name of this node's Node object.
+    pub node_name: SmolStr,
+    pub source: SourceSettings,
+    pub policy: Policy,
+    pub pacing: Pacing,
+    pub dataplane: DataplaneSettings,
+    pub conntrack: ConntrackSettings,
+    pub servers: ServerSettings,
+}
+
+/// Where the objects come from. With nothing set: the cluster that shunt runs in.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct SourceSettings {
+    pub kubeconfig: Option<PathBuf>,
+    /// The API server's URL, in place of the kubeconfig's.
+    pub master: Option<String>,
+    /// A file or folder that stands in for the cluster.
+    pub manifests: Option<PathBuf>,
+}
+
+/// The settings that bear on the plan.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Policy {
+    pub detect_local: DetectLocal,
+    pub masquerade_all: bool,
+    /// Empty means every address of the node.
+    pub node_port_addresses: Vec<NodePortAddress>,
+    /// Set in iptables mode only.
+    pub localhost_node_ports: bool,
+    /// Stands in for the Node's primary address of its family.
+    pub node_ip: Option<IpAddr>,
+    /// The `AllowServiceExternalIPs` gate is off.
+    pub ignore_external_ips: bool,
+}
+
+/// Link names hold only ASCII letters, digits, `-`, `.` and `_`, and at most 15 bytes.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum DetectLocal {
+    /// At most one range per family.
+    ClusterCidr(Vec<IpNet>),
+    NodeCidr,
+    BridgeInterface(SmolStr),
+    InterfaceNamePrefix(SmolStr),
+}
+
+impl Default for DetectLocal {
+    fn default() -> Self {
+        DetectLocal::ClusterCidr(Vec::new())
+    }
+}
+
+/// One entry of `--nodeport-addresses`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum NodePortAddress {
+    Range(IpNet),
+    Primary,
+    Localhost,
+    All,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Pacing {
+    /// The least pause between the end of one sync and the start of the next.
+    pub min_sync_period: Duration,
+    /// The kernel is checked against the plan at least this often.
+    pub sync_period: Duration,
+}
+
+impl Default for Pacing {
+    fn default() -> Self {
+        Pacing { min_sync_period: Duration::ZERO, sync_period: Duration::from_secs(30) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct DataplaneSettings {
+    /// One bit. As a packet mark it asks for masquerade; as a connection mark it says that shunt
+    /// translated the connection, which is what the FORWARD rule accepts.
+    pub mark: u32,
+    pub ipvs: IpvsSettings,
+    pub ebpf: EbpfSettings,
+}
+
+impl Default for DataplaneSettings {
+    fn default() -> Self {
+        DataplaneSettings {
+            mark: 1 << 14,
+            ipvs: IpvsSettings::default(),
+            ebpf: EbpfSettings::default(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct IpvsSettings {
+    pub scheduler: SmolStr,
+    pub exclude_cidrs: Vec<IpNet>,
+    pub strict_arp: bool,
+    /// Zero keeps the kernel's value, here and in the next two.
+    pub tcp_timeout: Duration,
+    pub tcp_fin_timeout: Duration,
+    pub udp_timeout: Duration,
+}
+
+impl Default for IpvsSettings {
+    fn default() -> Self {
+        IpvsSettings {
+            scheduler: SmolStr::new_static("rr"),
+            exclude_cidrs: Vec::new(),
+            strict_arp: false,
+            tcp_timeout: Duration::ZERO,
+            tcp_fin_timeout: Duration::ZERO,
+            udp_timeout: Duration::ZERO,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct EbpfSettings {
+    /// `--ebpf-cgroup-root`: the cgroup that holds the node's processes and its pods.
+    pub cgroup_root: PathBuf,
+    /// `--ebpf-pin-root`: a bpffs, under which shunt keeps a folder of its own.
+    pub pin_root: PathBuf,
+}
+
+impl Default for EbpfSettings {
+    fn default() -> Self {
+        EbpfSettings { cgroup_root: "/sys/fs/cgroup".into(), pin_root: "/sys/fs/bpf".into() }
+    }
+}
+
+/// A zero or `false` leaves the kernel's value alone.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct ConntrackSettings {
+    pub max_per_core: u32,
+    pub min: u32,
+    pub tcp_established_timeout: Duration,
+    pub tcp_close_wait_timeout: Duration,
+    pub tcp_be_liberal: bool,
+    pub udp_timeout: Duration,
+    pub udp_stream_timeout: Duration,
+}
+
+impl Default for ConntrackSettings {
+    fn default() -> Self {
+        ConntrackSettings {
+            max_per_core: 32_768,
+            min: 131_072,
+            tcp_established_timeout: Duration::from_secs(24 * 3600),
+            tcp_close_wait_timeout: Duration::from_secs(3600),
+            tcp_be_liberal: false,
+            udp_timeout: Duration::ZERO,
+            udp_stream_timeout: Duration::ZERO,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct ServerSettings {
+    pub healthz: Option<SocketAddr>,
+    pub metrics: SocketAddr,
+    /// Exit when either cannot be bound, rather than try again.
+    pub bind_hard_fail: bool,
+}
+
+impl Default for ServerSettings {
+    fn default() -> Self {
+        ServerSettings {
+            healthz: Some((Ipv4Addr::UNSPECIFIED, 10256).into()),
+            metrics: (Ipv4Addr::LOCALHOST, 10249).into(),
+            bind_hard_fail: false,
+        }
+    }
+}

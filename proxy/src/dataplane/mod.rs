@@ -1,0 +1,59 @@
+//! From plan to kernel. Each mode compiles purely and applies separately; none decides policy.
+
+use anyhow::Result;
+
+use crate::plan::{Change, Plan};
+
+/// One way of making the kernel carry a plan. Calls block, and come from one thread.
+///
+/// The kernel's state is the only stored state: dropping a dataplane leaves all of it in place.
+pub(crate) trait Dataplane: Send {
+    /// Reads the kernel, adopts what is right and writes the difference from `plan`, so that
+    /// traffic which is already routed rightly never notices. Runs first, after any error and
+    /// after a change to `plan.families`, and must not trust what earlier calls remembered.
+    fn reconcile(&mut self, plan: &Plan) -> Result<()>;
+
+    /// Carries out `change` at a cost that follows its size. `plan` already includes it.
+    fn apply(&mut self, change: &Change, plan: &Plan) -> Result<()>;
+
+    /// Says how the kernel differs from `plan`, which was the last one written, and writes
+    /// nothing. Runs once per sync period, so it should be cheap while nobody meddles.
+    fn drift(&mut self, plan: &Plan) -> Result<Drift>;
+
+    /// Upkeep that time brings due, such as removing a drained backend. Runs once per sync period.
+    fn maintain(&mut self, _plan: &Plan) -> Result<()> {
+        Ok(())
+    }
+
+    /// Removes what kube-proxy or another mode left on the node. Runs after the first reconcile,
+    /// so that new connections always find rules.
+    fn take_over(&mut self, plan: &Plan) -> Result<()>;
+}
+
+/// The differences between kernel and plan, each in a few words for an operator. A long list is
+/// cut short, so that a flushed table costs no memory.
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Drift {
+    pub count: usize,
+    pub examples: Vec<String>,
+}
+
+impl Drift {
+    const MOST_EXAMPLES: usize = 8;
+
+    pub(crate) fn note(&mut self, difference: impl std::fmt::Display) {
+        self.count += 1;
+        if self.examples.len() < Drift::MOST_EXAMPLES {
+            self.examples.push(difference.to_string());
+        }
+    }
+
+    pub(crate) fn absorb(&mut self, other: Drift) {
+        self.count += other.count - other.examples.len();
+        other.examples.into_iter().for_each(|example| self.note(example));
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+}

@@ -1,0 +1,4 @@
+//! Small doors into the kernel that several parts use.
+
+pub(crate) mod netlink;
+pub(crate) mod sysctl;

@@ -1,0 +1,155 @@
+//! A netlink socket. The kernel handles a request inside the send, so by the time that returns,
+//! every error is already queued and nothing needs to be waited for.
+
+use std::io;
+
+use netlink_packet_core::{
+    NLM_F_DUMP_INTR, NLM_F_MULTIPART, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
+};
+use nix::sys::socket::{setsockopt, sockopt};
+
+use super::Batch;
+
+/// The kernel fills no more than this into one datagram of a dump.
+const LARGEST_REPLY: usize = 64 * 1024;
+/// Room for the errors of a large batch.
+const RECEIVE_QUEUE: usize = 4 * 1024 * 1024;
+
+/// A request that the kernel refused.
+#[derive(Debug)]
+pub(crate) struct Refusal {
+    /// Its place in the batch.
+    pub index: usize,
+    pub error: io::Error,
+}
+
+pub(crate) struct Socket {
+    socket: netlink_sys::Socket,
+    reply: Vec<u8>,
+    send_room: usize,
+}
+
+impl Socket {
+    /// `protocol` is one of `netlink_sys::protocols`.
+    pub(crate) fn open(protocol: isize) -> io::Result<Socket> {
+        let mut socket = netlink_sys::Socket::new(protocol)?;
+        socket.bind_auto()?;
+        socket.connect(&netlink_sys::SocketAddr::new(0, 0))?;
+        socket.set_cap_ack(true)?;
+        // Forcing needs CAP_NET_ADMIN, which a reader may lack; the default then serves.
+        let _ = setsockopt(&socket, sockopt::RcvBufForce, &RECEIVE_QUEUE);
+        Ok(Socket { socket, reply: Vec::with_capacity(LARGEST_REPLY), send_room: 64 * 1024 })
+    }
+
+    /// Sends requests that need no answer, and returns those that were refused.
+    pub(crate) fn execute(&mut self, batch: &Batch) -> io::Result<Vec<Refusal>> {
+        let mut refusals = Vec::new();
+        if batch.is_empty() {
+            return Ok(refusals);
+        }
+        self.send(batch)?;
+        while self.receive()? {
+            for message in messages(&self.reply) {
+                let message = message?;
+                if let (NLMSG_ERROR, Err(error)) = (message.message_type(), status(&message)) {
+                    refusals.push(Refusal { index: message.sequence_number() as usize, error });
+                }
+            }
+        }
+        Ok(refusals)
+    }
+
+    /// Sends one get or dump request, and hands `visit` each reply's type and payload. A dump
+    /// that the kernel marks as inconsistent is read to its end, then fails as `Interrupted`.
+    pub(crate) fn query(
+        &mut self,
+        request: &Batch,
+        mut visit: impl FnMut(u16, &[u8]),
+    ) -> io::Result<()> {
+        self.send(request)?;
+        let mut interrupted = false;
+        while self.receive()? {
+            for message in messages(&self.reply) {
+                let message = message?;
+                interrupted |= message.flags() & NLM_F_DUMP_INTR != 0;
+                match message.message_type() {
+                    NLMSG_ERROR | NLMSG_DONE => status(&message)?,
+                    kind => {
+                        visit(kind, message.payload());
+                        if message.flags() & NLM_F_MULTIPART != 0 {
+                            continue;
+                        }
+                    }
+                }
+                return if interrupted { Err(io::ErrorKind::Interrupted.into()) } else { Ok(()) };
+            }
+        }
+        Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the netlink reply ended early"))
+    }
+
+    fn send(&mut self, batch: &Batch) -> io::Result<()> {
+        // Replies that an earlier failure left unread must not pass for this request's.
+        while self.receive().or_else(overrun_only)? {}
+        if batch.bytes().len() > self.send_room {
+            setsockopt(&self.socket, sockopt::SndBufForce, &batch.bytes().len())
+                .or_else(|_| setsockopt(&self.socket, sockopt::SndBuf, &batch.bytes().len()))?;
+            self.send_room = batch.bytes().len();
+        }
+        self.socket.send(batch.bytes(), 0).map(drop)
+    }
+
+    /// Reads the next datagram into `reply`. False when none is queued.
+    fn receive(&mut self) -> io::Result<bool> {
+        self.reply.clear();
+        match self.socket.recv(&mut self.reply, libc::MSG_DONTWAIT) {
+            Ok(_) => Ok(true),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+fn overrun_only(error: io::Error) -> io::Result<bool> {
+    if error.raw_os_error() == Some(libc::ENOBUFS) { Ok(true) } else { Err(error) }
+}
+
+fn messages(mut datagram: &[u8]) -> impl Iterator<Item = io::Result<NetlinkBuffer<&[u8]>>> {
+    std::iter::from_fn(move || {
+        let rest = std::mem::take(&mut datagram);
+        if rest.is_empty() {
+            return None;
+        }
+        let message = NetlinkBuffer::new_checked(rest).map_err(io::Error::other);
+        if let Ok(message) = &message {
+            let length = (message.length() as usize).next_multiple_of(4);
+            datagram = rest.get(length..).unwrap_or_default();
+        }
+        Some(message)
+    })
+}
+
+/// The outcome that an error, acknowledgement or end-of-dump message carries.
+fn status(message: &NetlinkBuffer<&[u8]>) -> io::Result<()> {
+    match message.payload().first_chunk().map(|code| i32::from_ne_bytes(*code)) {
+        Some(code) if code < 0 => Err(io::Error::from_raw_os_error(code.saturating_neg())),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(512))]
+
+        #[test]
+        fn any_datagram_ends(length in 0..80u32, rest in prop::collection::vec(any::<u8>(), 0..96)) {
+            let datagram = [&length.to_ne_bytes()[..], &rest].concat();
+            let read = messages(&datagram).flatten().map(|message| status(&message)).count();
+            prop_assert!(read <= datagram.len() / 16);
+        }
+    }
+}
