@@ -1,0 +1,3 @@
+//! The lab and the packet scenarios.
+
+pub mod guest;
