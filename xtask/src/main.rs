@@ -1,1 +1,41 @@
-fn main() {}
+//! `cargo xtask`: each task installs what it lacks, then does its job.
+
+mod setup;
+mod test;
+#[path = "../../tests/src/tools.rs"]
+mod tools;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use xshell::Shell;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about)]
+enum Task {
+    /// Install everything that the tests need
+    Setup,
+    /// Check format and lints, then run every test
+    Test,
+}
+
+fn main() -> ExitCode {
+    match run(Task::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(task: Task) -> Result<()> {
+    let sh = &Shell::new()?;
+    sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
+    match task {
+        Task::Setup => setup::everything(sh),
+        Task::Test => test::run(sh),
+    }
+}

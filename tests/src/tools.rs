@@ -1,0 +1,26 @@
+//! Where the programs that the lab runs are found. `xtask` installs into the same places.
+
+use std::env;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+/// The folder of everything that `cargo xtask` downloads or builds for its own use.
+pub fn cache() -> Result<PathBuf> {
+    let base = env::var_os("XDG_CACHE_HOME")
+        .map(PathBuf::from)
+        .or_else(|| Some(env::home_dir()?.join(".cache")))
+        .context("neither XDG_CACHE_HOME nor HOME is set")?;
+    Ok(base.join("shunt"))
+}
+
+/// Looks on the `PATH`, in the system's `sbin`, in `KUBEBUILDER_ASSETS` and in the cache.
+pub fn find(program: &str) -> Result<PathBuf> {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default())
+        .chain(["/usr/sbin".into(), "/sbin".into()])
+        .chain(env::var_os("KUBEBUILDER_ASSETS").map(PathBuf::from))
+        .chain(cache().map(|cache| cache.join("kubernetes/bin")))
+        .map(|folder| folder.join(program))
+        .find(|path| path.is_file())
+        .with_context(|| format!("{program} is not installed; `cargo xtask setup` installs it"))
+}

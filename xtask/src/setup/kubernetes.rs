@@ -1,0 +1,23 @@
+//! The real API server, and kube-proxy to compare with.
+
+use anyhow::{Context, Result};
+use xshell::Shell;
+
+use crate::tools;
+
+const PROGRAMS: [&str; 5] = ["etcd", "kube-apiserver", "kube-proxy", "kubeadm", "kubectl"];
+const PACKAGES: [&str; 3] = ["etcd", "kubernetes-server=1.34", "kubernetes-client=1.34"];
+
+pub fn kubernetes(sh: &Shell) -> Result<()> {
+    super::programs(sh, &[("openssl", "openssl")])?;
+    let missing: Vec<_> = PROGRAMS.into_iter().filter(|name| tools::find(name).is_err()).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    super::conda_forge(sh, &tools::cache()?.join("kubernetes"), &PACKAGES).with_context(|| {
+        format!(
+            "cannot get {}: put them on the PATH or in KUBEBUILDER_ASSETS, or install micromamba",
+            missing.join(", ")
+        )
+    })
+}

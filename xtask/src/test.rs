@@ -1,0 +1,16 @@
+//! `cargo xtask test`.
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::setup;
+
+pub fn run(sh: &Shell) -> Result<()> {
+    setup::require_privileges("the tests")?;
+    setup::everything(sh)?;
+    cmd!(sh, "cargo fmt --all --check").run()?;
+    cmd!(sh, "cargo clippy --locked --workspace --all-targets -- -D warnings").run()?;
+    cmd!(sh, "cargo build --locked --workspace --bins").run()?;
+    cmd!(sh, "cargo test --locked --workspace --no-fail-fast").run()?;
+    Ok(())
+}
