@@ -2,7 +2,9 @@
 
 mod config;
 mod dataplane;
+mod files;
 mod kernel;
+mod limits;
 mod metrics;
 mod net;
 mod plan;

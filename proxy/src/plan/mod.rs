@@ -1,6 +1,8 @@
 //! Service semantics: who goes where. No I/O happens here, and no policy is decided elsewhere.
 
 mod route;
+#[cfg(test)]
+pub(crate) mod samples;
 mod table;
 
 pub(crate) use route::{

@@ -38,7 +38,7 @@ pub(crate) struct Plan {
     /// The families that this node proxies. Nothing else here is of any other.
     pub families: BTreeMap<Family, FamilyPlan>,
     pub routes: BTreeMap<Frontend, Route>,
-    /// The addresses of backends on this node: the only ones that can hairpin.
+    /// The backends that can hairpin: those on this node, and those that name no node.
     pub local_backends: BTreeSet<IpAddr>,
     /// The healthCheckNodePorts, TCP, which the node's firewall should let in.
     pub health_ports: BTreeSet<(Family, u16)>,
