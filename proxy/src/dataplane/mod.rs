@@ -1,5 +1,7 @@
 //! From plan to kernel. Each mode compiles purely and applies separately; none decides policy.
 
+pub(crate) mod xtables;
+
 use anyhow::Result;
 
 use crate::plan::{Change, Plan};

@@ -1,0 +1,148 @@
+//! Lets Service traffic through a filter table whose policy is DROP, in every mode.
+//!
+//! An accept ends only its own table's say, so these rules stand in each filter table that
+//! exists, of either variant.
+
+use anyhow::Result;
+use itertools::iproduct;
+
+use super::{Chain, Host, Jump, Keeper, Rules, Table, Variant, all_of, at_once, names, probe};
+use crate::dataplane::Drift;
+use crate::net::Family;
+use crate::plan::{Change, Plan};
+
+pub(crate) struct Forward {
+    mark: u32,
+    tables: Vec<FilterTable>,
+}
+
+struct FilterTable {
+    keeper: Keeper,
+    /// The mode itself writes to this table, so it is created, and a failure there is an error.
+    required: bool,
+    last_warning: Option<String>,
+}
+
+impl Forward {
+    /// `own` is the variant in which the mode has rules of its own. Without one no table is
+    /// created, and a missing or failing tool is only a warning.
+    pub(crate) fn new(host: &Host, mark: u32, own: Option<Variant>) -> Forward {
+        let tables = iproduct!(Variant::ALL, Family::ALL).map(|(variant, family)| FilterTable {
+            keeper: host.keeper(variant, family),
+            required: own == Some(variant),
+            last_warning: None,
+        });
+        Forward { mark, tables: tables.collect() }
+    }
+
+    /// Call this before writing rules that translate, so that their first packet passes.
+    pub(crate) fn reconcile(&mut self, plan: &Plan) -> Result<()> {
+        let mark = self.mark;
+        all_of(at_once(&mut self.tables, |table| table.run(plan, mark, Keeper::reconcile)))
+    }
+
+    pub(crate) fn apply(&mut self, change: &Change, plan: &Plan) -> Result<()> {
+        if change.health_ports.is_empty() { Ok(()) } else { self.reconcile(plan) }
+    }
+
+    pub(crate) fn drift(&mut self, plan: &Plan) -> Result<Drift> {
+        let mut drift = Drift::default();
+        for table in &mut self.tables {
+            drift.absorb(table.run(plan, self.mark, Keeper::drift)?);
+        }
+        Ok(drift)
+    }
+
+    pub(crate) fn remove(host: &Host) -> Result<()> {
+        all_of(iproduct!(Variant::ALL, Family::ALL).map(|(variant, family)| {
+            if !probe::may_hold(variant, family, Table::Filter, names::is_forward_chain)? {
+                return Ok(());
+            }
+            let none = Rules::none(Table::Filter, names::is_forward_chain);
+            host.keeper(variant, family).reconcile(&[none])
+        }))
+    }
+
+    pub(crate) fn rules(plan: &Plan, mark: u32, family: Family) -> Rules<'static> {
+        // Connections that began under kube-proxy have no mark, and must go on.
+        let accept = Chain::new(names::ACCEPT_TRANSLATED)
+            .with(format_args!("{} -j ACCEPT", names::marked_connection(mark)))
+            .with("-m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT");
+        let mut health = Chain::new(names::NODE_PORTS);
+        for (_, port) in plan.health_ports.range((family, 0)..=(family, u16::MAX)) {
+            health.push(format_args!("-p tcp -m tcp --dport {port} -j ACCEPT"));
+        }
+        let jumps = vec![
+            // Last, so that a network policy has had its say.
+            Jump::last("FORWARD", "shunt accepts Service traffic", names::ACCEPT_TRANSLATED),
+            Jump::first("INPUT", "", "kubernetes health check service ports", names::NODE_PORTS),
+        ];
+        Rules::fixed(Table::Filter, names::is_forward_chain, jumps, vec![accept, health])
+    }
+}
+
+impl FilterTable {
+    fn run<T: Default>(
+        &mut self,
+        plan: &Plan,
+        mark: u32,
+        step: fn(&mut Keeper, &[Rules<'_>]) -> Result<T>,
+    ) -> Result<T> {
+        let (variant, family) = (self.keeper.variant(), self.keeper.family());
+        if !plan.families.contains_key(&family)
+            || !(self.required || self.keeper.has_table(Table::Filter)?)
+        {
+            return Ok(T::default());
+        }
+        match step(&mut self.keeper, &[Forward::rules(plan, mark, family)]) {
+            Err(error) if !self.required => {
+                let error = format!("{error:#}");
+                if self.last_warning.as_ref() != Some(&error) {
+                    tracing::warn!(%variant, %family, error, "cannot accept Service traffic in \
+                        iptables' filter table; a DROP policy there would block it");
+                }
+                self.last_warning = Some(error);
+                Ok(T::default())
+            }
+            outcome => outcome,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::testing::{listing, meddle};
+    use super::*;
+    use crate::plan::FamilyPlan;
+    use crate::testing::in_new_network;
+
+    #[test]
+    fn the_accept_follows_a_table_that_appears_and_stays_below_policies() {
+        for (variant, family) in iproduct!(Variant::ALL, Family::ALL) {
+            in_new_network(|| {
+                let mut plan = Plan::default();
+                plan.families.insert(family, FamilyPlan::default());
+                plan.health_ports.insert((family, 30_000));
+                let host = Host::default();
+                let mut forward = Forward::new(&host, 0x4000, None);
+                forward.reconcile(&plan).unwrap();
+                assert!(!probe::exists(variant, family, Table::Filter).unwrap());
+
+                for policy in ["-A FORWARD -i a -j DROP", "-A FORWARD -i b -j DROP"] {
+                    assert_eq!(forward.drift(&plan).unwrap(), Drift::default());
+                    meddle(variant, family, "filter", policy);
+                    assert!(!forward.drift(&plan).unwrap().is_empty());
+                    forward.reconcile(&plan).unwrap();
+                    let rules = listing(variant, family, "filter");
+                    let last = rules.iter().rfind(|rule| rule.starts_with("-A FORWARD"));
+                    assert!(last.unwrap().ends_with("-j SHUNT-FORWARD"), "{rules:#?}");
+                    assert!(rules.iter().any(|rule| rule.contains("--dport 30000")));
+                }
+
+                Forward::remove(&host).unwrap();
+                let left = listing(variant, family, "filter");
+                assert_eq!(left, ["-A FORWARD -i a -j DROP", "-A FORWARD -i b -j DROP"]);
+            });
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! Which of the two iptables variants a node uses, and what its tools are called.
+
+use std::fmt;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use anyhow::Result;
+use itertools::iproduct;
+
+use super::process::{LOCK_WAIT, Process};
+use super::{Keeper, Table, probe};
+use crate::net::Family;
+
+/// The kernel keeps a separate set of tables for each, and a packet passes through both.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Variant {
+    Nft,
+    Legacy,
+}
+
+impl Variant {
+    pub(crate) const ALL: [Variant; 2] = [Variant::Nft, Variant::Legacy];
+
+    pub(crate) fn other(self) -> Variant {
+        match self {
+            Variant::Nft => Variant::Legacy,
+            Variant::Legacy => Variant::Nft,
+        }
+    }
+
+    pub(super) fn program(self, family: Family) -> String {
+        format!("{}-{self}", plain_program(family))
+    }
+}
+
+impl fmt::Display for Variant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Variant::Nft => "nft",
+            Variant::Legacy => "legacy",
+        })
+    }
+}
+
+fn plain_program(family: Family) -> &'static str {
+    match family {
+        Family::V4 => "iptables",
+        Family::V6 => "ip6tables",
+    }
+}
+
+/// The node's iptables. A dataplane makes one and hands out clones.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Host(Arc<Shared>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    plain: OnceLock<Variant>,
+    own_transactions: AtomicU32,
+}
+
+impl Host {
+    /// The variant in which the kubelet left its hint; else the only one that holds rules; else
+    /// that of the `iptables` on PATH.
+    pub(crate) fn variant(&self) -> Result<Variant> {
+        for variant in Variant::ALL {
+            if self.has_kubelet_hint(variant)? {
+                return Ok(variant);
+            }
+        }
+        match (holds_rules(Variant::Nft)?, holds_rules(Variant::Legacy)?) {
+            (true, false) => Ok(Variant::Nft),
+            (false, true) => Ok(Variant::Legacy),
+            _ => self.plain(),
+        }
+    }
+
+    pub(crate) fn keeper(&self, variant: Variant, family: Family) -> Keeper {
+        Keeper::new(Tool { host: self.clone(), variant, family })
+    }
+
+    fn has_kubelet_hint(&self, variant: Variant) -> Result<bool> {
+        let is_hint = |chain: &str| ["KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY"].contains(&chain);
+        let mut found = false;
+        for family in Family::ALL {
+            if !found && probe::may_hold(variant, family, Table::Mangle, is_hint)? {
+                match variant {
+                    Variant::Nft => found = true,
+                    Variant::Legacy => Tool { host: self.clone(), variant, family }.list(
+                        Table::Mangle,
+                        |line| {
+                            found |= line.strip_prefix("-N ").is_some_and(is_hint);
+                        },
+                    )?,
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    fn plain(&self) -> Result<Variant> {
+        if let Some(variant) = self.0.plain.get() {
+            return Ok(*variant);
+        }
+        let mut variant = Variant::Legacy;
+        read_lines(Command::new("iptables").arg("--version"), |line| {
+            if line.contains("nf_tables") {
+                variant = Variant::Nft;
+            }
+        })?;
+        Ok(*self.0.plain.get_or_init(|| variant))
+    }
+}
+
+fn holds_rules(variant: Variant) -> Result<bool> {
+    for (family, table) in iproduct!(Family::ALL, [Table::Filter, Table::Nat, Table::Mangle]) {
+        if probe::holds_rules(variant, family, table)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+fn read_lines(command: &mut Command, mut visit: impl FnMut(&str)) -> Result<()> {
+    let mut process = Process::start(command.stdin(Stdio::null()).stdout(Stdio::piped()))?;
+    let read = process.child.stdout.take().map_or(Ok(()), |stdout| {
+        let mut lines = BufReader::with_capacity(64 * 1024, stdout).split(b'\n');
+        lines.try_for_each(|line| line.map(|line| visit(&String::from_utf8_lossy(&line))))
+    });
+    process.finish()?;
+    Ok(read?)
+}
+
+/// Equal stamps of a table mean that nobody else has added or deleted anything between them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stamp {
+    ForeignTransactions(u32),
+    Legacy(Option<probe::LegacyInfo>),
+}
+
+/// The tools of one variant and family.
+#[derive(Clone, Debug)]
+pub(super) struct Tool {
+    host: Host,
+    pub variant: Variant,
+    pub family: Family,
+}
+
+impl Tool {
+    /// The plain name where that is of our variant: it is the one name that every system has.
+    pub(super) fn program(&self) -> String {
+        match self.host.plain() {
+            Ok(plain) if plain == self.variant => plain_program(self.family).to_owned(),
+            _ => self.variant.program(self.family),
+        }
+    }
+
+    /// Visits each line of `iptables -S`, which unlike `iptables-save` fetches only one table.
+    pub(super) fn list(&self, table: Table, visit: impl FnMut(&str)) -> Result<()> {
+        if !probe::exists(self.variant, self.family, table)? {
+            return Ok(());
+        }
+        let arguments = ["-w", LOCK_WAIT, "-t", table.name(), "-S"];
+        read_lines(Command::new(self.program()).args(arguments), visit)
+    }
+
+    pub(super) fn stamp(&self, table: Table) -> Result<Stamp> {
+        Ok(match self.variant {
+            Variant::Legacy => Stamp::Legacy(probe::legacy_info(self.family, table)?),
+            Variant::Nft => {
+                // In this order, a transaction of ours on another thread can only make the count
+                // too low, and so never hides a later foreign one.
+                let generation = probe::nft_generation()?;
+                let own = self.host.0.own_transactions.load(Ordering::SeqCst);
+                Stamp::ForeignTransactions(generation.wrapping_sub(own))
+            }
+        })
+    }
+
+    /// To be called before the transaction is committed.
+    pub(super) fn count_transaction(&self) {
+        if self.variant == Variant::Nft {
+            self.host.0.own_transactions.fetch_add(1, Ordering::SeqCst);
+        }
+    }
+
+    /// After a failure the count is unknown, so no earlier stamp may match again.
+    pub(super) fn void_stamps(&self) {
+        self.host.0.own_transactions.fetch_sub(1 << 16, Ordering::SeqCst);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::testing::meddle;
+    use super::*;
+    use crate::testing::in_new_network;
+
+    #[test]
+    fn the_kubelets_hint_outranks_rules_which_outrank_the_path() {
+        for variant in Variant::ALL {
+            in_new_network(|| {
+                let host = Host::default();
+                assert_eq!(host.variant().unwrap(), host.plain().unwrap());
+                meddle(variant, Family::V4, "filter", "-A INPUT -j ACCEPT");
+                assert_eq!(host.variant().unwrap(), variant);
+                meddle(variant.other(), Family::V6, "mangle", "-N KUBE-IPTABLES-HINT");
+                assert_eq!(host.variant().unwrap(), variant.other());
+            });
+        }
+    }
+
+    #[test]
+    fn looking_creates_no_table() {
+        in_new_network(|| {
+            let host = Host::default();
+            host.variant().unwrap();
+            for variant in Variant::ALL {
+                super::super::remove_proxy_chains(&host, variant).unwrap();
+            }
+            let tables = std::fs::read_to_string("/proc/thread-self/net/ip_tables_names");
+            assert_eq!(tables.unwrap(), "");
+            assert!(!probe::exists(Variant::Nft, Family::V4, Table::Nat).unwrap());
+        });
+    }
+}

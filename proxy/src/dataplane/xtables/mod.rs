@@ -1,0 +1,64 @@
+//! What every mode that touches iptables shares: finding the tools, and keeping chains as wanted.
+//!
+//! A mode describes a table as [`Rules`]; a [`Keeper`] makes the kernel hold them.
+
+mod forward;
+mod host;
+mod keeper;
+mod metrics;
+pub(crate) mod names;
+mod probe;
+mod process;
+mod restore;
+mod rules;
+mod saved;
+
+pub(crate) use forward::Forward;
+pub(crate) use host::{Host, Variant};
+pub(crate) use keeper::Keeper;
+pub(crate) use rules::{Chain, Edit, Jump, Rules, Table, render};
+
+use anyhow::Result;
+
+use crate::net::Family;
+
+/// Removes the chains of kube-proxy's and shunt's iptables and ipvs modes from one variant,
+/// and goes on past errors. [`Forward`]'s chains and the kubelet's stay.
+pub(crate) fn remove_proxy_chains(host: &Host, variant: Variant) -> Result<()> {
+    let tables = [Table::Nat, Table::Filter, Table::Mangle];
+    all_of(itertools::iproduct!(Family::ALL, tables).map(|(family, table)| {
+        // A look by netlink spares nodes that never ran a proxy the need for the tools.
+        if !probe::may_hold(variant, family, table, names::is_proxy_chain(table))? {
+            return Ok(());
+        }
+        host.keeper(variant, family).reconcile(&[Rules::none(table, names::is_proxy_chain(table))])
+    }))
+}
+
+/// Runs every step, then fails with the errors of all that failed.
+pub(crate) fn all_of(steps: impl IntoIterator<Item = Result<()>>) -> Result<()> {
+    let errors = steps.into_iter().filter_map(Result::err);
+    let errors: Vec<String> = errors.map(|error| format!("{error:#}")).collect();
+    anyhow::ensure!(errors.is_empty(), errors.join("; "));
+    Ok(())
+}
+
+/// Does `work` on all items side by side: most of a tool's time is spent waiting for the kernel.
+pub(crate) fn at_once<T: Send, R: Send>(
+    items: impl IntoIterator<Item = T>,
+    work: impl Fn(T) -> R + Sync,
+) -> Vec<R> {
+    let mut items = items.into_iter();
+    let first = items.next();
+    std::thread::scope(|scope| {
+        let others: Vec<_> = items.map(|item| scope.spawn(|| work(item))).collect();
+        let first = first.map(&work);
+        let others = others
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        first.into_iter().chain(others).collect()
+    })
+}
+
+#[cfg(test)]
+pub(crate) mod testing;

@@ -1,0 +1,86 @@
+//! The chains, jumps and rules that shunt has in common with kube-proxy. Other software looks for
+//! them, and equal names let either proxy replace the other's rules in one transaction.
+
+use super::{Chain, Jump, Table};
+
+pub(crate) const SERVICES: &str = "KUBE-SERVICES";
+pub(crate) const EXTERNAL_SERVICES: &str = "KUBE-EXTERNAL-SERVICES";
+pub(crate) const NODE_PORTS: &str = "KUBE-NODEPORTS";
+pub(crate) const POSTROUTING: &str = "KUBE-POSTROUTING";
+pub(crate) const MARK_MASQ: &str = "KUBE-MARK-MASQ";
+pub(crate) const FORWARD: &str = "KUBE-FORWARD";
+/// Shared with the kubelet, so it is only ever added to.
+pub(crate) const FIREWALL: &str = "KUBE-FIREWALL";
+/// In the filter table, and [`Forward`](super::Forward)'s like [`NODE_PORTS`] there.
+pub(super) const ACCEPT_TRANSLATED: &str = "SHUNT-FORWARD";
+
+/// Tells the chains of `table` that the iptables and ipvs modes of either proxy make.
+pub(crate) fn is_proxy_chain(table: Table) -> fn(&str) -> bool {
+    match table {
+        Table::Filter => |chain| is_known(chain) && !is_forward_chain(chain),
+        Table::Nat | Table::Mangle => is_known,
+    }
+}
+
+pub(super) fn is_forward_chain(chain: &str) -> bool {
+    [ACCEPT_TRANSLATED, NODE_PORTS].contains(&chain)
+}
+
+/// `KUBE-` alone is no sign: the kubelet, kube-router and k3s name their chains so too.
+fn is_known(chain: &str) -> bool {
+    const PREFIXES: [&str; 7] =
+        ["KUBE-SVC-", "KUBE-SEP-", "KUBE-SVL-", "KUBE-EXT-", "KUBE-FW-", "KUBE-XLB-", "SHUNT-"];
+    const NAMES: [&str; 13] = [
+        SERVICES,
+        EXTERNAL_SERVICES,
+        NODE_PORTS,
+        POSTROUTING,
+        MARK_MASQ,
+        FORWARD,
+        "KUBE-PROXY-CANARY",
+        "KUBE-PROXY-FIREWALL",
+        "KUBE-NODE-PORT",
+        "KUBE-LOAD-BALANCER",
+        "KUBE-SOURCE-RANGES-FIREWALL",
+        "KUBE-IPVS-FILTER",
+        "KUBE-IPVS-OUT-FILTER",
+    ];
+    PREFIXES.iter().any(|prefix| chain.starts_with(prefix)) || NAMES.contains(&chain)
+}
+
+/// Tells a proxy's jump from one that an operator added, by its comment.
+pub(super) fn is_proxy_comment(comment: &str) -> bool {
+    ["kubernetes ", "kube-proxy ", "shunt "].iter().any(|start| comment.starts_with(start))
+}
+
+/// The ways into the nat table's [`SERVICES`] and [`POSTROUTING`].
+pub(crate) fn nat_jumps() -> Vec<Jump> {
+    vec![
+        Jump::first("PREROUTING", "", "kubernetes service portals", SERVICES),
+        Jump::first("OUTPUT", "", "kubernetes service portals", SERVICES),
+        Jump::first("POSTROUTING", "", "kubernetes postrouting rules", POSTROUTING),
+    ]
+}
+
+pub(crate) fn mark_masq_chain(mark: u32) -> Chain {
+    Chain::new(MARK_MASQ).with(format_args!("-j MARK --set-xmark {mark:#x}/{mark:#x}"))
+}
+
+/// Ends a [`POSTROUTING`] chain. The mark is cleared so that a packet which passes again inside
+/// a tunnel is not masqueraded twice.
+pub(crate) fn masquerade_marked(chain: Chain, mark: u32) -> Chain {
+    chain
+        .with(format_args!("-m mark ! --mark {mark:#x}/{mark:#x} -j RETURN"))
+        .with(format_args!("-j MARK --set-xmark {mark:#x}/0x0"))
+        .with("-j MASQUERADE --random-fully")
+}
+
+/// The target that notes on a connection that shunt translates it.
+pub(crate) fn mark_connection(mark: u32) -> String {
+    format!("-j CONNMARK --set-xmark {mark:#x}/{mark:#x}")
+}
+
+/// The match for such a connection.
+pub(crate) fn marked_connection(mark: u32) -> String {
+    format!("-m connmark --mark {mark:#x}/{mark:#x}")
+}

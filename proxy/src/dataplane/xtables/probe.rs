@@ -1,0 +1,162 @@
+//! Looks at the kernel's tables without the tools: in microseconds, and creating nothing.
+
+use std::io;
+use std::os::fd::AsRawFd;
+
+use anyhow::{Context, Result};
+use netlink_packet_core::NLM_F_DUMP;
+use netlink_sys::protocols::NETLINK_NETFILTER;
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
+
+use super::{Table, Variant};
+use crate::kernel::netlink::{self, Batch, Socket};
+use crate::net::Family;
+
+const NFTA_TABLE_NAME: u16 = 1;
+const NFTA_CHAIN_TABLE: u16 = 1;
+const NFTA_CHAIN_NAME: u16 = 3;
+const NFTA_CHAIN_USE: u16 = 6;
+const NFTA_GEN_ID: u16 = 1;
+
+pub(super) fn exists(variant: Variant, family: Family, table: Table) -> Result<bool> {
+    match variant {
+        Variant::Legacy => Ok(legacy_info(family, table)?.is_some()),
+        Variant::Nft => {
+            let mut found = false;
+            let name = [(NFTA_TABLE_NAME, table.name())];
+            ask_nftables(libc::NFT_MSG_GETTABLE, 0, family, &name, |_| found = true)?;
+            Ok(found)
+        }
+    }
+}
+
+pub(super) fn holds_rules(variant: Variant, family: Family, table: Table) -> Result<bool> {
+    match variant {
+        Variant::Legacy => Ok(legacy_info(family, table)?.is_some_and(|info| !info.is_bare())),
+        Variant::Nft => any_nft_chain(family, table, |_, uses| uses > 0),
+    }
+}
+
+/// False only when the table has no chain that `wanted` accepts.
+pub(super) fn may_hold(
+    variant: Variant,
+    family: Family,
+    table: Table,
+    wanted: impl Fn(&str) -> bool,
+) -> Result<bool> {
+    match variant {
+        Variant::Legacy => holds_rules(variant, family, table),
+        Variant::Nft => any_nft_chain(family, table, |name, _| wanted(name)),
+    }
+}
+
+/// Grows by one with each nftables transaction in this network namespace.
+pub(super) fn nft_generation() -> Result<u32> {
+    let mut generation = 0;
+    ask_nftables(libc::NFT_MSG_GETGEN, 0, Family::V4, &[], |reply| {
+        generation = number(reply, NFTA_GEN_ID);
+    })?;
+    Ok(generation)
+}
+
+fn any_nft_chain(family: Family, table: Table, test: impl Fn(&str, u32) -> bool) -> Result<bool> {
+    let mut found = false;
+    if exists(Variant::Nft, family, table)? {
+        ask_nftables(libc::NFT_MSG_GETCHAIN, NLM_F_DUMP, family, &[], |chain| {
+            found |= text(chain, NFTA_CHAIN_TABLE) == table.name()
+                && test(text(chain, NFTA_CHAIN_NAME), number(chain, NFTA_CHAIN_USE));
+        })?;
+    }
+    Ok(found)
+}
+
+/// Visits nothing when the object is missing, or nftables itself is.
+fn ask_nftables(
+    message: libc::c_int,
+    flags: u16,
+    family: Family,
+    names: &[(u16, &str)],
+    mut visit: impl FnMut(&[u8]),
+) -> Result<()> {
+    let family = match family {
+        Family::V4 => libc::NFPROTO_IPV4,
+        Family::V6 => libc::NFPROTO_IPV6,
+    };
+    let header = [family as u8, 0, 0, 0];
+    let mut request = Batch::default();
+    request.push(
+        (libc::NFNL_SUBSYS_NFTABLES << 8 | message) as u16,
+        flags,
+        &header,
+        |attributes| {
+            names.iter().for_each(|(kind, name)| attributes.text(*kind, name));
+        },
+    );
+    let outcome = Socket::open(NETLINK_NETFILTER).and_then(|mut socket| {
+        socket.query(&request, |_, reply| visit(reply.get(header.len()..).unwrap_or_default()))
+    });
+    const ABSENT: [i32; 4] = [libc::ENOENT, libc::EINVAL, libc::EOPNOTSUPP, libc::EPROTONOSUPPORT];
+    match outcome {
+        Err(error) if error.raw_os_error().is_some_and(|code| ABSENT.contains(&code)) => Ok(()),
+        // A dump that ran beside a transaction still shows the chains that it did not touch.
+        Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(()),
+        outcome => outcome.context("cannot ask the kernel about iptables' tables"),
+    }
+}
+
+fn text(attributes: &[u8], kind: u16) -> &str {
+    let value = netlink::attribute(attributes, kind).unwrap_or_default();
+    str::from_utf8(value).unwrap_or_default().trim_end_matches('\0')
+}
+
+fn number(attributes: &[u8], kind: u16) -> u32 {
+    let value = netlink::attribute(attributes, kind).and_then(<[u8]>::first_chunk);
+    value.map_or(0, |bytes| u32::from_be_bytes(*bytes))
+}
+
+/// `struct ipt_getinfo`. It changes with any rule or chain that is added or deleted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub(super) struct LegacyInfo {
+    name: [u8; 32],
+    valid_hooks: u32,
+    hook_entry: [u32; 5],
+    underflow: [u32; 5],
+    entries: u32,
+    size: u32,
+}
+
+impl LegacyInfo {
+    /// A new table has a policy for each hook, and an end marker.
+    fn is_bare(&self) -> bool {
+        self.entries <= self.valid_hooks.count_ones() + 1
+    }
+}
+
+pub(super) fn legacy_info(family: Family, table: Table) -> Result<Option<LegacyInfo>> {
+    const SO_GET_INFO: libc::c_int = 64;
+    let (list, domain, level) = match family {
+        Family::V4 => ("ip_tables_names", AddressFamily::Inet, libc::SOL_IP),
+        Family::V6 => ("ip6_tables_names", AddressFamily::Inet6, libc::SOL_IPV6),
+    };
+    // To ask about a table would create it, so the list of those that exist comes first.
+    match std::fs::read_to_string(format!("/proc/thread-self/net/{list}")) {
+        Ok(names) if names.lines().any(|name| name == table.name()) => {}
+        Err(error) if error.kind() != io::ErrorKind::NotFound => {
+            return Err(error).with_context(|| format!("cannot read /proc/net/{list}"));
+        }
+        _ => return Ok(None),
+    }
+    let socket = socket(domain, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+    let mut info = LegacyInfo::default();
+    info.name[..table.name().len()].copy_from_slice(table.name().as_bytes());
+    let mut length = size_of::<LegacyInfo>() as libc::socklen_t;
+    // SAFETY: the kernel writes at most `length` bytes to `info`, for which any bytes are valid.
+    let status = unsafe {
+        let info = (&raw mut info).cast();
+        libc::getsockopt(socket.as_raw_fd(), level, SO_GET_INFO, info, &raw mut length)
+    };
+    nix::errno::Errno::result(status)
+        .with_context(|| format!("cannot ask about the legacy {family} {table} table"))?;
+    Ok(Some(info))
+}

@@ -1,0 +1,94 @@
+//! One `iptables-restore --noflush` batch, streamed to the tool as it is compiled.
+
+use std::fmt::Display;
+use std::io::{BufWriter, Write};
+use std::process::{ChildStdin, Command, Stdio};
+
+use anyhow::{Context, Result};
+
+use super::host::Tool;
+use super::process::{LOCK_WAIT, Process};
+use super::saved::Repair;
+use super::{Table, Variant, metrics};
+
+/// iptables-nft files each chain that a batch names in a sorted list, which takes quadratic
+/// time, until it meets a command about the whole table. Past this many chains, one listing that
+/// nobody reads is the cheaper evil.
+const CHAINS_BEFORE_LISTING: usize = 1500;
+
+/// The tool starts with the first line, so a batch that stays empty costs nothing.
+pub(super) struct Restore<'a> {
+    tool: &'a Tool,
+    running: Option<Result<(Process, BufWriter<ChildStdin>)>>,
+    /// The open transaction's table, with the chains and rules that it has named.
+    open: Option<(Table, usize, usize)>,
+}
+
+impl<'a> Restore<'a> {
+    pub(super) fn new(tool: &'a Tool) -> Restore<'a> {
+        Restore { tool, running: None, open: None }
+    }
+
+    /// Repairs of one table that follow each other make one transaction.
+    pub(super) fn push(&mut self, table: Table, repair: &Repair<'_>) {
+        if self.open.is_none_or(|(open, ..)| open != table) {
+            self.commit();
+            self.send(format_args!("*{table}\n"));
+        }
+        let (_, chains, rules) = self.open.get_or_insert((table, 0, 0));
+        *chains += 1;
+        if let Repair::Create(chain) | Repair::Rewrite(chain) = repair {
+            *rules += chain.lines().count();
+        }
+        if *chains == CHAINS_BEFORE_LISTING && self.tool.variant == Variant::Nft {
+            self.send("-S\n");
+        }
+        match repair {
+            Repair::Create(chain) | Repair::Rewrite(chain) => self.send(chain),
+            Repair::CreateShared(name) => self.send(format_args!("-N {name}\n")),
+            Repair::AddJump(jump) => self.send(jump),
+            Repair::DeleteRule(rule) => self.send(format_args!("-D {rule}\n")),
+            Repair::Flush(name) => self.send(format_args!(":{name} - [0:0]\n")),
+            Repair::DeleteChain(name) => self.send(format_args!("-X {name}\n")),
+        }
+    }
+
+    pub(super) fn finish(mut self) -> Result<()> {
+        self.commit();
+        let Some(running) = self.running else { return Ok(()) };
+        let outcome = running.and_then(|(process, mut input)| {
+            let sent = input.flush();
+            drop(input);
+            process.finish()?;
+            sent.context("iptables-restore did not read the whole batch")
+        });
+        if outcome.is_err() {
+            self.tool.void_stamps();
+            metrics::restore_failed(self.tool.family);
+        }
+        outcome
+    }
+
+    fn commit(&mut self) {
+        if let Some((table, _, rules)) = self.open.take() {
+            metrics::rules_written(self.tool.family, table, rules);
+            self.tool.count_transaction();
+            self.send("COMMIT\n");
+        }
+    }
+
+    fn send(&mut self, lines: impl Display) {
+        if let Ok((_, input)) = self.running.get_or_insert_with(|| start(self.tool)) {
+            // A write fails only when the tool has gone, and `finish` then learns why.
+            let _ = write!(input, "{lines}");
+        }
+    }
+}
+
+fn start(tool: &Tool) -> Result<(Process, BufWriter<ChildStdin>)> {
+    let mut command = Command::new(tool.program() + "-restore");
+    command.args(["-w", LOCK_WAIT, "--noflush"]).stdin(Stdio::piped()).stdout(Stdio::null());
+    let mut process = Process::start(&mut command)?;
+    let input = process.child.stdin.take().context("iptables-restore has no input")?;
+    Ok((process, BufWriter::with_capacity(64 * 1024, input)))
+}

@@ -1,0 +1,169 @@
+//! What a mode wants a table to hold.
+//!
+//! Rules are compared with the kernel's as text, so each must be written exactly as
+//! `iptables -S` prints it.
+
+use std::fmt::{self, Display, Write};
+
+use smol_str::SmolStr;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Table {
+    Nat,
+    Filter,
+    Mangle,
+}
+
+impl Table {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Table::Nat => "nat",
+            Table::Filter => "filter",
+            Table::Mangle => "mangle",
+        }
+    }
+}
+
+impl Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// A chain of ours, with all its rules.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Chain {
+    pub name: SmolStr,
+    /// One `-A` line for each rule.
+    text: String,
+}
+
+impl Chain {
+    pub(crate) fn new(name: impl Into<SmolStr>) -> Chain {
+        Chain { name: name.into(), text: String::new() }
+    }
+
+    pub(crate) fn push(&mut self, rule: impl Display) {
+        let _infallible = writeln!(self.text, "-A {} {rule}", self.name);
+    }
+
+    pub(crate) fn with(mut self, rule: impl Display) -> Chain {
+        self.push(rule);
+        self
+    }
+
+    pub(super) fn lines(&self) -> impl Iterator<Item = &str> {
+        self.text.lines()
+    }
+}
+
+/// The lines of a batch that create the chain or replace its rules.
+impl Display for Chain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, ":{} - [0:0]\n{}", self.name, self.text)
+    }
+}
+
+/// One rule of ours in a chain that others use too. That chain is created if it is missing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Jump {
+    pub(super) from: &'static str,
+    pub(super) rule: String,
+    pub(super) last: bool,
+}
+
+impl Jump {
+    /// Added at the top, and then left wherever others push it. `matches` may be empty. The
+    /// comment starts with `kubernetes ` or `shunt `, by which a stale jump is known.
+    pub(crate) fn first(from: &'static str, matches: &str, comment: &str, to: &str) -> Jump {
+        let rule = format!("{matches} -m comment --comment \"{comment}\" -j {to}");
+        Jump::verbatim(from, rule.trim_start())
+    }
+
+    /// Kept below every rule that could refuse a packet.
+    pub(crate) fn last(from: &'static str, comment: &str, to: &str) -> Jump {
+        Jump { last: true, ..Jump::first(from, "", comment, to) }
+    }
+
+    pub(crate) fn verbatim(from: &'static str, rule: &str) -> Jump {
+        Jump { from, rule: rule.to_owned(), last: false }
+    }
+
+    pub(super) fn starts_in_built_in(&self) -> bool {
+        ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"].contains(&self.from)
+    }
+}
+
+/// The line of a batch that adds the rule.
+impl Display for Jump {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{} {} {}", if self.last { "-A" } else { "-I" }, self.from, self.rule)
+    }
+}
+
+/// Hands out chains one at a time, so that a large table is never in memory.
+type Chains<'a> = Box<dyn Fn(&mut dyn FnMut(Chain)) + Sync + 'a>;
+
+/// All that one owner wants in one table.
+pub(crate) struct Rules<'a> {
+    pub table: Table,
+    /// The chains that are the owner's to rewrite, and to remove when they are not wanted.
+    pub owns: fn(&str) -> bool,
+    pub jumps: Vec<Jump>,
+    /// Each chain comes once, after those that it jumps to.
+    pub chains: Chains<'a>,
+}
+
+impl Rules<'_> {
+    pub(crate) fn fixed(
+        table: Table,
+        owns: fn(&str) -> bool,
+        jumps: Vec<Jump>,
+        chains: Vec<Chain>,
+    ) -> Rules<'static> {
+        let chains = move |visit: &mut dyn FnMut(Chain)| chains.iter().cloned().for_each(visit);
+        Rules { table, owns, jumps, chains: Box::new(chains) }
+    }
+
+    pub(crate) fn none(table: Table, owns: fn(&str) -> bool) -> Rules<'static> {
+        Rules::fixed(table, owns, Vec::new(), Vec::new())
+    }
+
+    /// The shared chains that the jumps need to exist.
+    pub(super) fn shared_chains(&self) -> impl Iterator<Item = &'static str> {
+        let shared = self.jumps.iter().filter(|jump| !jump.starts_in_built_in());
+        itertools::Itertools::unique(shared.map(|jump| jump.from))
+    }
+}
+
+/// A change to a table whose content is known.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Edit {
+    pub table: Table,
+    /// Each after the new chains that it jumps to.
+    pub write: Vec<Chain>,
+    pub delete: Vec<SmolStr>,
+}
+
+impl Edit {
+    pub(crate) fn of(table: Table) -> Edit {
+        Edit { table, write: Vec::new(), delete: Vec::new() }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.write.is_empty() && self.delete.is_empty()
+    }
+}
+
+/// The `iptables-restore --noflush` batch that writes `tables` to an empty kernel.
+pub(crate) fn render(tables: &[Rules<'_>]) -> String {
+    let mut text = String::new();
+    for rules in tables {
+        text += &format!("*{}\n", rules.table);
+        (rules.chains)(&mut |chain| text += &chain.to_string());
+        text.extend(rules.shared_chains().map(|chain| format!("-N {chain}\n")));
+        text.extend(rules.jumps.iter().map(Jump::to_string));
+        text += "COMMIT\n";
+    }
+    text
+}

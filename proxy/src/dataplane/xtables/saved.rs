@@ -1,0 +1,236 @@
+//! Reads `iptables -S` as it streams, and says how it differs from the wanted rules.
+
+use std::fmt;
+use std::hash::BuildHasher;
+
+use itertools::Itertools;
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use smol_str::SmolStr;
+
+use super::{Chain, Jump, Rules, names};
+
+/// One step from what the kernel holds toward what is wanted.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Repair<'a> {
+    Create(Chain),
+    Rewrite(Chain),
+    CreateShared(&'a str),
+    AddJump(&'a Jump),
+    /// A chain's name and a rule of it.
+    DeleteRule(&'a str),
+    Flush(&'a str),
+    DeleteChain(&'a str),
+}
+
+/// Names the fault that the repair mends.
+impl fmt::Display for Repair<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Repair::Create(chain) => write!(f, "chain {} is missing", chain.name),
+            Repair::Rewrite(chain) => write!(f, "chain {} has other rules", chain.name),
+            Repair::CreateShared(name) => write!(f, "chain {name} is missing"),
+            Repair::AddJump(jump) => write!(f, "{} lacks its rule `{}`", jump.from, jump.rule),
+            Repair::DeleteRule(rule) => write!(f, "rule `{rule}` is out of place"),
+            Repair::Flush(name) => write!(f, "chain {name} has stale rules"),
+            Repair::DeleteChain(name) => write!(f, "chain {name} is stale"),
+        }
+    }
+}
+
+/// A hash of a chain's rules, in their order. The default is that of an empty chain.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Digest(u64);
+
+impl Digest {
+    fn then(self, line: &str) -> Digest {
+        Digest(FxBuildHasher.hash_one((self.0, line)))
+    }
+}
+
+/// How a wanted jump stands in the kernel.
+#[derive(Clone, Copy, Default)]
+struct Standing {
+    copies: usize,
+    /// A rule below it could refuse what it accepts.
+    shadows: bool,
+}
+
+/// A table as far as it matters to `rules`, in a few dozen bytes a chain.
+pub(super) struct Saved<'a> {
+    rules: &'a Rules<'a>,
+    owned: FxHashMap<SmolStr, Digest>,
+    missing_shared: Vec<&'static str>,
+    standings: Vec<Standing>,
+    stale_jumps: Vec<String>,
+    /// Chains of ours that someone else's rule leads to. The kernel refuses to delete them.
+    borrowed: FxHashSet<SmolStr>,
+}
+
+impl<'a> Saved<'a> {
+    pub(super) fn empty(rules: &'a Rules<'a>) -> Saved<'a> {
+        Saved {
+            rules,
+            owned: FxHashMap::default(),
+            missing_shared: rules.shared_chains().collect(),
+            standings: vec![Standing::default(); rules.jumps.len()],
+            stale_jumps: Vec::new(),
+            borrowed: FxHashSet::default(),
+        }
+    }
+
+    pub(super) fn read_line(&mut self, line: &str) {
+        if let Some(chain) = line.strip_prefix("-N ") {
+            self.missing_shared.retain(|shared| *shared != chain);
+            if (self.rules.owns)(chain) {
+                self.owned.entry(chain.into()).or_default();
+            }
+        } else if let Some(entry) = line.strip_prefix("-A ") {
+            let (chain, rule) = entry.split_once(' ').unwrap_or((entry, ""));
+            match self.owned.get_mut(chain) {
+                Some(digest) => *digest = digest.then(line),
+                None => self.read_shared_rule(chain, rule),
+            }
+        }
+    }
+
+    fn read_shared_rule(&mut self, chain: &str, rule: &str) {
+        let (comment, target) = comment_and_target(rule);
+        let mut wanted = false;
+        for (jump, standing) in self.rules.jumps.iter().zip(&mut self.standings) {
+            if jump.from == chain && jump.rule == rule {
+                standing.copies += 1;
+                wanted = true;
+            } else if jump.from == chain && jump.last && standing.copies > 0 {
+                // Calico keeps such harmless rules last too, and would move them back for ever.
+                standing.shadows |= !matches!(target, None | Some("ACCEPT" | "MARK"));
+            }
+        }
+        match target.filter(|target| !wanted && (self.rules.owns)(target)) {
+            Some(_) if comment.is_some_and(names::is_proxy_comment) => {
+                self.stale_jumps.push(format!("{chain} {rule}"));
+            }
+            Some(target) => drop(self.borrowed.insert(target.into())),
+            None => {}
+        }
+    }
+
+    /// Hands out the repairs in an order that one transaction accepts.
+    pub(super) fn repairs(mut self, mut repair: impl FnMut(Repair<'_>)) {
+        (self.rules.chains)(&mut |chain| match self.owned.remove(&chain.name) {
+            None => repair(Repair::Create(chain)),
+            Some(saved) if saved == chain.lines().fold(Digest::default(), Digest::then) => {}
+            Some(_) => repair(Repair::Rewrite(chain)),
+        });
+        self.missing_shared.iter().for_each(|chain| repair(Repair::CreateShared(chain)));
+        for (jump, standing) in self.rules.jumps.iter().zip(&self.standings) {
+            let stays = standing.copies > 0 && !standing.shadows;
+            // The kubelet may have added the same rule, so only our own are kept single.
+            if jump.last || comment_and_target(&jump.rule).1.is_some_and(self.rules.owns) {
+                for _ in usize::from(stays)..standing.copies {
+                    repair(Repair::DeleteRule(&format!("{} {}", jump.from, jump.rule)));
+                }
+            }
+            if !stays {
+                repair(Repair::AddJump(jump));
+            }
+        }
+        self.stale_jumps.iter().for_each(|rule| repair(Repair::DeleteRule(rule)));
+
+        // The CNI portmap plugin may rely on this one chain, so it stays whole while in use.
+        if self.borrowed.contains(names::MARK_MASQ) {
+            self.owned.remove(names::MARK_MASQ);
+        }
+        let stale = self.owned.iter().sorted_by_key(|(name, _)| *name).collect_vec();
+        for (name, _) in stale.iter().filter(|(_, digest)| **digest != Digest::default()) {
+            repair(Repair::Flush(name));
+        }
+        for (name, _) in stale.iter().filter(|(name, _)| !self.borrowed.contains(*name)) {
+            repair(Repair::DeleteChain(name));
+        }
+    }
+}
+
+fn comment_and_target(rule: &str) -> (Option<&str>, Option<&str>) {
+    let (mut comment, mut target) = (None, None);
+    let mut words = words(rule);
+    while let Some(word) = words.next() {
+        match word {
+            "--comment" => comment = words.next().map(|text| text.trim_start_matches('"')),
+            "-j" | "-g" => target = words.next(),
+            _ => {}
+        }
+    }
+    (comment, target)
+}
+
+/// Splits at the spaces outside quotes. The words keep their quotes and backslashes.
+fn words(rule: &str) -> impl Iterator<Item = &str> {
+    let (mut quoted, mut escaped) = (false, false);
+    rule.split(move |letter| {
+        let literal = std::mem::take(&mut escaped);
+        match letter {
+            '\\' if !literal => escaped = true,
+            '"' if !literal => quoted = !quoted,
+            _ => {}
+        }
+        letter == ' ' && !quoted
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::super::Table;
+    use super::*;
+
+    fn faults(listing: &str) -> Vec<String> {
+        let rules = Rules::fixed(
+            Table::Nat,
+            names::is_proxy_chain(Table::Nat),
+            vec![Jump::last("OUTPUT", "shunt test", "SHUNT-A")],
+            vec![Chain::new("SHUNT-A").with("-j ACCEPT")],
+        );
+        let mut saved = Saved::empty(&rules);
+        listing.lines().for_each(|line| saved.read_line(line));
+        let mut faults = Vec::new();
+        saved.repairs(|repair| faults.push(repair.to_string()));
+        faults
+    }
+
+    const RIGHT: &str = "-N SHUNT-A\n-A SHUNT-A -j ACCEPT\n\
+                         -A OUTPUT -m comment --comment \"shunt test\" -j SHUNT-A\n";
+
+    #[test]
+    fn a_last_jump_moves_only_for_a_rule_that_could_refuse() {
+        assert_eq!(faults(&format!("{RIGHT}-A OUTPUT -j ACCEPT\n-A INPUT -j DROP")), [""; 0]);
+        assert_eq!(faults(&format!("{RIGHT}-A OUTPUT -j POLICY")).len(), 2);
+    }
+
+    #[test]
+    fn a_chain_that_another_owner_jumps_to_is_not_deleted() {
+        let listing = "-N KUBE-MARK-MASQ\n-A KUBE-MARK-MASQ -j MARK\n-A CNI -j KUBE-MARK-MASQ\n\
+                       -N KUBE-SVC-X\n-A KUBE-SVC-X -j ACCEPT\n-A CNI -g KUBE-SVC-X";
+        assert_eq!(faults(&format!("{RIGHT}{listing}")), ["chain KUBE-SVC-X has stale rules"]);
+    }
+
+    #[test]
+    fn a_comment_is_never_taken_for_a_target() {
+        let rule = r#"-m comment --comment "a \" -j X \\" -j Y"#;
+        assert_eq!(comment_and_target(rule).1, Some("Y"));
+        assert_eq!(comment_and_target("-m comment --comment -j -g Z").1, Some("Z"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(512))]
+
+        #[test]
+        fn no_listing_has_a_foreign_chain_removed(
+            listing in r#"((-A |-N |-P )?(SHUNT-A|SHUNT-B|OUTPUT|CNI|é)( -j| -g| --comment| SHUNT-B| "shunt |["\\ é\r])*\n){0,8}"#,
+        ) {
+            for fault in faults(&listing) {
+                prop_assert!(!fault.starts_with("chain ") || fault.starts_with("chain SHUNT-"));
+            }
+        }
+    }
+}
