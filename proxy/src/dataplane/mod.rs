@@ -1,5 +1,6 @@
 //! From plan to kernel. Each mode compiles purely and applies separately; none decides policy.
 
+pub(crate) mod nftables;
 pub(crate) mod xtables;
 
 use anyhow::Result;

@@ -1,0 +1,124 @@
+//! The steps that turn one table into another.
+
+use std::fmt;
+
+use rustc_hash::FxHashSet;
+
+use super::model::{Chain, Element, Outline, Set, Table};
+use crate::dataplane::Drift;
+use crate::net::Family;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Edit<'a> {
+    AddTable,
+    DeleteTable,
+    AddChain(&'a Chain),
+    FlushChain(&'a str),
+    AddRules(&'a Chain),
+    DeleteChain(&'a str),
+    AddSet(&'a Set),
+    FlushSet(&'a str),
+    DeleteSet(&'a str),
+    AddElements(&'a Set, &'a [Element]),
+    DeleteElements(&'a Set, &'a [Element]),
+}
+
+/// Where edits go: into a transaction, or into a report.
+pub(super) trait Edits {
+    fn push(&mut self, family: Family, edit: Edit<'_>);
+}
+
+/// The elements to take out of one set, and those to put in.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct ElementChange {
+    pub removed: Vec<Element>,
+    pub added: Vec<Element>,
+}
+
+impl ElementChange {
+    /// Includes the way from `old` to `new`. `old` may hold an element twice.
+    pub(super) fn include(&mut self, old: Vec<Element>, new: Vec<Element>) {
+        let mut old: FxHashSet<Element> = old.into_iter().collect();
+        self.added.extend(new.into_iter().filter(|element| old.is_empty() || !old.remove(element)));
+        self.removed.extend(old);
+    }
+
+    pub(super) fn push_to(&self, edits: &mut dyn Edits, family: Family, set: &Set) {
+        edits.push(family, Edit::DeleteElements(set, &self.removed));
+        edits.push(family, Edit::AddElements(set, &self.added));
+    }
+}
+
+/// The edits from a table with the outline `old` to `table`, whose outline is `new`. Elements are
+/// edited between the two halves, when all chains and sets of both tables exist.
+pub(super) struct Reshape<'a> {
+    pub old: &'a Outline,
+    pub new: &'a Outline,
+    pub table: &'a Table,
+}
+
+impl Reshape<'_> {
+    /// False when something keeps its name and changes its nature, so the table must be replaced.
+    pub(super) fn is_possible(&self) -> bool {
+        let Reshape { old, new, .. } = self;
+        let mut sets = old.sets.iter().filter_map(|(name, old)| Some((old, new.sets.get(name)?)));
+        let mut chains =
+            old.chains.iter().filter_map(|(name, old)| Some((old, new.chains.get(name)?)));
+        !old.foreign && sets.all(|(old, new)| old == new) && chains.all(|(a, b)| a.hook == b.hook)
+    }
+
+    pub(super) fn before_elements(&self, edits: &mut dyn Edits) {
+        let mut push = |edit| edits.push(self.table.family, edit);
+        for (name, chain) in &self.old.chains {
+            if !chain.rules.is_empty() && self.new.chains.get(name) != Some(chain) {
+                push(Edit::FlushChain(name));
+            }
+        }
+        let chains = self.table.chains.iter();
+        chains
+            .filter(|chain| !self.old.chains.contains_key(&chain.name))
+            .for_each(|chain| push(Edit::AddChain(chain)));
+        let sets = self.table.sets.iter();
+        sets.filter(|set| !self.old.sets.contains_key(&set.name))
+            .for_each(|set| push(Edit::AddSet(set)));
+    }
+
+    pub(super) fn after_elements(&self, edits: &mut dyn Edits) {
+        let mut push = |edit| edits.push(self.table.family, edit);
+        for chain in &self.table.chains {
+            if self.old.chains.get(&chain.name) != self.new.chains.get(&chain.name) {
+                push(Edit::AddRules(chain));
+            }
+        }
+        let sets = self.old.sets.keys().filter(|name| !self.new.sets.contains_key(*name));
+        sets.for_each(|name| push(Edit::DeleteSet(name)));
+        let chains = self.old.chains.keys().filter(|name| !self.new.chains.contains_key(*name));
+        chains.for_each(|name| push(Edit::DeleteChain(name)));
+    }
+}
+
+impl Edits for Drift {
+    fn push(&mut self, family: Family, edit: Edit<'_>) {
+        let mut note =
+            |what: fmt::Arguments<'_>| self.note(format_args!("{family} nftables {what}"));
+        match edit {
+            Edit::AddTable => note(format_args!("table is missing")),
+            Edit::DeleteTable => note(format_args!("table is not as planned")),
+            Edit::AddChain(chain) => note(format_args!("chain {} is missing", chain.name)),
+            // What follows it says why.
+            Edit::FlushChain(_) => {}
+            Edit::AddRules(chain) => note(format_args!("chain {} has other rules", chain.name)),
+            Edit::DeleteChain(name) => note(format_args!("chain {name:?} is not planned")),
+            Edit::AddSet(set) => note(format_args!("set {} is missing", set.name)),
+            Edit::FlushSet(name) => note(format_args!("set {name} has a stray catch-all")),
+            Edit::DeleteSet(name) => note(format_args!("set {name:?} is not planned")),
+            Edit::AddElements(set, elements) | Edit::DeleteElements(set, elements) => {
+                let verb = if let Edit::AddElements(..) = edit { "lacks" } else { "has a stray" };
+                for element in elements {
+                    let element = set.element_text(element, family);
+                    note(format_args!("set {} {verb} {element}", set.name));
+                }
+            }
+        }
+    }
+}

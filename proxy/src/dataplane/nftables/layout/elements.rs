@@ -1,0 +1,184 @@
+//! The elements that stand for a route.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use itertools::Itertools;
+use sha2::{Digest, Sha256};
+use smol_str::{SmolStr, format_smolstr};
+
+use super::sets::{Lane, Scope, SetId};
+use crate::dataplane::nftables::model::{Data, Element, Words};
+use crate::net::Family;
+use crate::plan::{Action, Backend, Frontend, Masquerade, Route};
+
+/// The bits of an address that choose its shard. The kernel lists a set in time that grows with
+/// the square of its size, so one map of all backends could not be read back on a large cluster.
+pub(super) const SHARD_MASK: u8 = 31;
+
+/// What one route puts into one set.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Part<'a> {
+    pub set: SetId,
+    frontend: &'a Frontend,
+    route: &'a Route,
+}
+
+/// One part for each set in which the route has elements.
+pub(crate) fn parts<'a>(frontend: &'a Frontend, route: &'a Route) -> Vec<Part<'a>> {
+    let scope = Scope::of(frontend);
+    let mut sets = vec![SetId::Frontends(scope)];
+    if let Some(ranges) = &route.allowed_sources {
+        sets.push(SetId::Restricted(scope));
+        let lengths = ranges.iter().map(|range| range.prefix_len()).unique();
+        sets.extend(lengths.map(|length| SetId::Sources(scope, length)));
+    }
+    if route.masquerade != Masquerade::Never {
+        sets.push(SetId::Masqueraded(scope, route.masquerade));
+    }
+    if route.outside.is_some() {
+        sets.push(SetId::Local(scope));
+    }
+    for (outside, action) in [(false, Some(&route.action)), (true, route.outside.as_ref())] {
+        let lane = Lane { scope, outside };
+        match action {
+            Some(Action::Forward(_)) if route.affinity.is_some() => {
+                let sticky = [SetId::Affinity, SetId::Timeouts, SetId::Candidates, SetId::Tagged];
+                sets.extend(sticky.map(|set| set(lane)));
+            }
+            Some(Action::Forward(_)) => {
+                sets.push(SetId::Backends(lane, (lane == Lane::MAIN).then(|| shard(frontend.ip))));
+            }
+            Some(Action::Reject) => sets.push(SetId::Rejected(scope)),
+            // A connection that finds no backend is dropped.
+            Some(Action::Drop) | None => {}
+        }
+    }
+    sets.into_iter().map(|set| Part { set, frontend, route }).collect()
+}
+
+impl Part<'_> {
+    /// The optional rule that this part needs, as the census counts it.
+    pub(super) fn need(&self) -> Option<(SetId, u32)> {
+        let number = match self.set {
+            SetId::Backends(lane, _) | SetId::Candidates(lane) => self.backends(lane).len() as u32,
+            SetId::Timeouts(_) => self.timeout(),
+            SetId::Sources(..) | SetId::Affinity(_) | SetId::Tagged(_) => 0,
+            _ => return None,
+        };
+        Some((self.set, number))
+    }
+
+    pub(crate) fn append_to(&self, elements: &mut Vec<Element>) {
+        let Frontend { ip, port, protocol } = *self.frontend;
+        let key = if self.frontend.is_node_port() { Words::EMPTY } else { words(ip) };
+        let key = key.protocol(protocol).port(port);
+        let target = |backend: &Backend| words(backend.ip).port(backend.port);
+        match self.set {
+            SetId::Sources(_, length) => {
+                let ranges = self.route.allowed_sources.iter().flat_map(|ranges| ranges.iter());
+                let ranges = ranges.filter(|range| range.prefix_len() == length);
+                elements.extend(ranges.map(|range| member(key.address(range.network()))));
+            }
+            SetId::Backends(lane, _) => {
+                let slots = self.backends(lane).iter().zip(0..);
+                elements.extend(slots.map(|(to, slot)| entry(key.number(slot), target(to))));
+            }
+            SetId::Affinity(_) => {
+                let name = format!("{}/{protocol}", self.route.service);
+                elements.push(entry(key, words(hashed(&name, Family::of(ip)))));
+            }
+            SetId::Timeouts(_) => elements.push(member(key.number(self.timeout()))),
+            SetId::Candidates(lane) => {
+                let slots = tagged(self.backends(lane)).zip(0..);
+                elements.extend(slots.map(|((tag, _), slot)| entry(key.number(slot), words(tag))));
+            }
+            SetId::Tagged(lane) => {
+                let backends = tagged(self.backends(lane)).unique_by(|(tag, _)| *tag);
+                elements.extend(backends.map(|(tag, to)| entry(key.address(tag), target(to))));
+            }
+            _ => elements.push(member(key)),
+        }
+    }
+
+    fn backends(&self, lane: Lane) -> &[Backend] {
+        let outside = self.route.outside.as_ref().filter(|_| lane.outside);
+        outside.unwrap_or(&self.route.action).backends()
+    }
+
+    fn timeout(&self) -> u32 {
+        self.route.affinity.map_or(0, u32::from)
+    }
+}
+
+/// Gives each backend a tag that fits an address field: its own address, or for a further port
+/// on the same address, a hash in a range that is never routed.
+fn tagged(backends: &[Backend]) -> impl Iterator<Item = (IpAddr, &Backend)> {
+    backends.chunk_by(|a, b| a.ip == b.ip).flat_map(|ports| {
+        ports.iter().enumerate().map(|(index, backend)| match index {
+            0 => (backend.ip, backend),
+            _ => (unroutable(hashed(&backend.to_string(), Family::of(backend.ip))), backend),
+        })
+    })
+}
+
+fn hashed(text: &str, family: Family) -> IpAddr {
+    let digest = Sha256::digest(text);
+    match family {
+        Family::V4 => Ipv4Addr::from_octets(std::array::from_fn(|index| digest[index])).into(),
+        Family::V6 => Ipv6Addr::from_octets(std::array::from_fn(|index| digest[index])).into(),
+    }
+}
+
+/// Moves an address into 240.0.0.0/8 or 100::/64.
+fn unroutable(address: IpAddr) -> IpAddr {
+    match address {
+        IpAddr::V4(ip) => Ipv4Addr::from_bits(240 << 24 | ip.to_bits() >> 8).into(),
+        IpAddr::V6(ip) => Ipv6Addr::from_bits(0x100 << 112 | ip.to_bits() >> 64).into(),
+    }
+}
+
+fn shard(address: IpAddr) -> u8 {
+    let last = match address {
+        IpAddr::V4(ip) => ip.octets()[3],
+        IpAddr::V6(ip) => ip.octets()[15],
+    };
+    last & SHARD_MASK
+}
+
+/// The address that is all zeros but for its last byte.
+pub(super) fn ending_in(byte: u8, family: Family) -> IpAddr {
+    match family {
+        Family::V4 => Ipv4Addr::from_bits(byte.into()).into(),
+        Family::V6 => Ipv6Addr::from_bits(byte.into()).into(),
+    }
+}
+
+pub(super) fn shard_chain(shard: u8) -> SmolStr {
+    format_smolstr!("{}-pick-{shard}", Lane::MAIN)
+}
+
+/// The element that leads to `set`, if that is a shard.
+pub(super) fn shard_entry(set: SetId, family: Family) -> Option<Element> {
+    let SetId::Backends(_, Some(shard)) = set else { return None };
+    Some(Element { key: words(ending_in(shard, family)), data: Data::Goto(shard_chain(shard)) })
+}
+
+pub(super) fn address(address: IpAddr) -> Element {
+    member(words(address))
+}
+
+pub(crate) fn hairpin(backend: IpAddr) -> Element {
+    member(words(backend).address(backend))
+}
+
+fn words(address: IpAddr) -> Words {
+    Words::EMPTY.address(address)
+}
+
+fn member(key: Words) -> Element {
+    Element { key, data: Data::None }
+}
+
+fn entry(key: Words, value: Words) -> Element {
+    Element { key, data: Data::Value(value) }
+}

@@ -1,0 +1,97 @@
+//! nftables mode: one table per family, in which a Service is nothing but set elements.
+//!
+//! `layout` compiles the plan into the values of `model`, `edit` finds the steps from one table
+//! to the next, and `wire` sends them to the kernel in one transaction.
+
+mod edit;
+mod layout;
+mod model;
+mod render;
+mod tables;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+use anyhow::Result;
+
+use self::edit::{Edit, Edits};
+use self::tables::Tables;
+use self::wire::{Kernel, Transaction};
+use super::{Dataplane, Drift, xtables};
+use crate::config::DataplaneSettings;
+use crate::net::Family;
+use crate::plan::{Change, Plan};
+
+pub(crate) use render::render;
+
+const TABLE: &str = "shunt";
+const KUBE_PROXY_TABLE: &str = "kube-proxy";
+
+/// The priority that ebpf mode gives the first packet of a connection which its socket layer has
+/// translated. The table marks that connection as ours and leaves its addresses alone.
+pub(crate) const TRANSLATED_PRIORITY: u32 = 0x7368_0001;
+
+struct Nftables {
+    tables: Tables,
+    forward: xtables::Forward,
+    settings: DataplaneSettings,
+}
+
+pub(crate) fn open(settings: &DataplaneSettings) -> Result<Box<dyn Dataplane>> {
+    Ok(Box::new(Nftables {
+        tables: Tables::open(settings.mark)?,
+        forward: xtables::Forward::new(&xtables::Host::default(), settings.mark, None),
+        settings: settings.clone(),
+    }))
+}
+
+impl Dataplane for Nftables {
+    fn reconcile(&mut self, plan: &Plan) -> Result<()> {
+        self.forward.reconcile(plan)?;
+        self.tables.reconcile(plan)
+    }
+
+    fn apply(&mut self, change: &Change, plan: &Plan) -> Result<()> {
+        self.tables.apply(change, plan)?;
+        self.forward.apply(change, plan)
+    }
+
+    fn drift(&mut self, plan: &Plan) -> Result<Drift> {
+        let mut drift = self.tables.drift(plan)?;
+        drift.absorb(self.forward.drift(plan)?);
+        Ok(drift)
+    }
+
+    fn take_over(&mut self, _plan: &Plan) -> Result<()> {
+        remove_kube_proxy(&self.settings)
+    }
+}
+
+pub(crate) fn remove_ours(_settings: &DataplaneSettings) -> Result<()> {
+    remove(TABLE)
+}
+
+pub(crate) fn remove_kube_proxy(_settings: &DataplaneSettings) -> Result<()> {
+    remove(KUBE_PROXY_TABLE)
+}
+
+fn remove(table: &'static str) -> Result<()> {
+    let mut kernel = match Kernel::open() {
+        // A kernel without nf_tables holds no table.
+        Err(error)
+            if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EPROTONOSUPPORT)) =>
+        {
+            return Ok(());
+        }
+        kernel => kernel?,
+    };
+    let outcomes = Family::ALL.map(|family| {
+        if !kernel.has_table(family, table)? {
+            return Ok(());
+        }
+        let mut transaction = Transaction::on(table);
+        transaction.push(family, Edit::DeleteTable);
+        kernel.commit(transaction)
+    });
+    outcomes.into_iter().collect()
+}

@@ -1,0 +1,109 @@
+//! The part of nftables that this mode uses, as values. `Display` gives nft's own syntax, and
+//! `wire` gives the same values to the kernel.
+
+mod rule;
+mod set;
+
+use std::collections::BTreeMap;
+
+use smol_str::SmolStr;
+
+use crate::net::Family;
+
+pub(super) use rule::{Address, Expr, Mark, Rule, Statement, Verdict};
+pub(super) use set::{Data, DataType, Element, Field, Set, SetShape, Words};
+
+/// Everything in one family's table but the elements, which are too many to hold twice.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Table {
+    pub family: Family,
+    pub sets: Vec<Set>,
+    pub chains: Vec<Chain>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Chain {
+    pub name: SmolStr,
+    pub hook: Option<Hook>,
+    pub rules: Vec<Rule>,
+}
+
+/// Where a NAT chain is attached. It sees only the first packet of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Hook {
+    Prerouting,
+    Output,
+    Postrouting,
+}
+
+impl Hook {
+    pub(super) const ALL: [Hook; 3] = [Hook::Prerouting, Hook::Output, Hook::Postrouting];
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Hook::Prerouting => "prerouting",
+            Hook::Output => "output",
+            Hook::Postrouting => "postrouting",
+        }
+    }
+
+    pub(super) fn number(self) -> i32 {
+        match self {
+            Hook::Prerouting => libc::NF_INET_PRE_ROUTING,
+            Hook::Output => libc::NF_INET_LOCAL_OUT,
+            Hook::Postrouting => libc::NF_INET_POST_ROUTING,
+        }
+    }
+
+    pub(super) fn priority(self) -> i32 {
+        match self {
+            Hook::Prerouting | Hook::Output => libc::NF_IP_PRI_NAT_DST,
+            Hook::Postrouting => libc::NF_IP_PRI_NAT_SRC,
+        }
+    }
+}
+
+/// Stands for a rule's content. The kernel keeps it beside the rule, and so a rule is recognised
+/// however this kernel version happens to report its expressions.
+pub(super) type Fingerprint = [u8; 8];
+
+/// Enough of a table to tell it from another, whether it is ours or was read from the kernel.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Outline {
+    pub sets: BTreeMap<SmolStr, SetShape>,
+    pub chains: BTreeMap<SmolStr, ChainOutline>,
+    /// It is dormant, or has a base chain that this mode would not make.
+    pub foreign: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct ChainOutline {
+    pub hook: Option<Hook>,
+    pub rules: Vec<Fingerprint>,
+}
+
+impl Table {
+    pub(super) fn outline(&self) -> Outline {
+        let sets = self.sets.iter().map(|set| (set.name.clone(), set.shape(self.family)));
+        let chains = self.chains.iter().map(|chain| {
+            let rules = chain.rules.iter().map(|rule| rule.fingerprint(self.family)).collect();
+            (chain.name.clone(), ChainOutline { hook: chain.hook, rules })
+        });
+        Outline { sets: sets.collect(), chains: chains.collect(), foreign: false }
+    }
+}
+
+/// nft's word for the family, of a table and of a header alike.
+pub(super) fn keyword(family: Family) -> &'static str {
+    match family {
+        Family::V4 => "ip",
+        Family::V6 => "ip6",
+    }
+}
+
+pub(super) fn address_length(family: Family) -> usize {
+    match family {
+        Family::V4 => 4,
+        Family::V6 => 16,
+    }
+}

@@ -1,0 +1,207 @@
+//! Rules, and their text.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use itertools::Itertools;
+use sha2::{Digest, Sha256};
+use smol_str::SmolStr;
+
+use super::{Fingerprint, keyword};
+use crate::net::Family;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Rule(pub Vec<Statement>);
+
+/// A test or a lookup that fails ends its rule, and the next rule is tried.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Statement {
+    In(Expr, SmolStr),
+    SourceNotIn(IpNet),
+    LinkIsNot(SmolStr),
+    LinkLacksPrefix(SmolStr),
+    /// Tests whether the source address is, or is not, one of the node's.
+    FromNode(bool),
+    HasPriority(u32),
+    ClearPriority,
+    HasBit(Mark, u32),
+    SetBit(Mark, u32),
+    ClearBit(Mark, u32),
+    /// Overwrites an address in the packet, and mends the checksums.
+    Rewrite(Address, Expr),
+    /// Adds an entry to a map, or renews the one that is there and keeps its value.
+    Remember {
+        map: SmolStr,
+        key: Expr,
+        value: Expr,
+        seconds: u32,
+    },
+    /// The kernel wants a value even though it ignores it.
+    Forget {
+        map: SmolStr,
+        key: Expr,
+        value: Expr,
+    },
+    /// Translates the destination to an address and port.
+    Dnat(Expr),
+    Masquerade,
+    Reject,
+    /// Takes the verdict from a map.
+    Dispatch(Expr, SmolStr),
+    Verdict(Verdict),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    Jump(SmolStr),
+    Goto(SmolStr),
+    Return,
+    Accept,
+    Drop,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mark {
+    Packet,
+    Connection,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Address {
+    Source,
+    Destination,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Expr {
+    /// As the packet has it now.
+    Header(Address),
+    /// As the packet had it on arrival.
+    Original(Address),
+    Masked(Address, IpAddr),
+    Protocol,
+    /// The destination port.
+    Port,
+    /// From zero to just below this.
+    Random(u32),
+    /// nft takes no literal inside a key, so this is a random number with one choice.
+    Constant(u32),
+    Hash {
+        of: Box<Expr>,
+        seed: u32,
+    },
+    Concat(Vec<Expr>),
+    Lookup(Box<Expr>, SmolStr),
+}
+
+impl Expr {
+    /// This key with one more field.
+    pub(crate) fn and(&self, next: Expr) -> Expr {
+        match self {
+            Expr::Concat(fields) => Expr::Concat([fields.as_slice(), &[next]].concat()),
+            first => Expr::Concat(vec![first.clone(), next]),
+        }
+    }
+
+    pub(crate) fn lookup(self, map: SmolStr) -> Expr {
+        Expr::Lookup(Box::new(self), map)
+    }
+
+    fn text(&self, family: Family) -> impl fmt::Display {
+        let ip = keyword(family);
+        fmt::from_fn(move |f| match self {
+            Expr::Header(address) => write!(f, "{ip} {address}"),
+            Expr::Original(address) => write!(f, "ct original {ip} {address}"),
+            Expr::Masked(address, mask) => write!(f, "{ip} {address} & {mask}"),
+            Expr::Protocol => f.write_str("meta l4proto"),
+            Expr::Port => f.write_str("th dport"),
+            Expr::Random(modulus) => write!(f, "numgen random mod {modulus}"),
+            Expr::Constant(value) => write!(f, "numgen random mod 1 offset {value}"),
+            Expr::Hash { of, seed } => {
+                write!(f, "jhash {} mod {} seed {seed:#x}", of.text(family), u32::MAX)
+            }
+            Expr::Concat(fields) => {
+                write!(f, "{}", fields.iter().map(|field| field.text(family)).format(" . "))
+            }
+            Expr::Lookup(key, map) => write!(f, "{} map @{map}", key.text(family)),
+        })
+    }
+}
+
+impl Statement {
+    fn text(&self, family: Family) -> impl fmt::Display {
+        let ip = keyword(family);
+        fmt::from_fn(move |f| match self {
+            Statement::In(key, set) => write!(f, "{} @{set}", key.text(family)),
+            Statement::SourceNotIn(range) => write!(f, "{ip} saddr != {}", range.trunc()),
+            Statement::LinkIsNot(name) => write!(f, "iifname != \"{name}\""),
+            Statement::LinkLacksPrefix(prefix) => write!(f, "iifname != \"{prefix}*\""),
+            Statement::FromNode(true) => f.write_str("fib saddr type local"),
+            Statement::FromNode(false) => f.write_str("fib saddr type != local"),
+            Statement::HasPriority(class) => {
+                write!(f, "meta priority {:x}:{:x}", class >> 16, class & 0xffff)
+            }
+            Statement::ClearPriority => f.write_str("meta priority set none"),
+            Statement::HasBit(mark, bit) => write!(f, "{mark} & {bit:#x} != 0"),
+            Statement::SetBit(mark, bit) => write!(f, "{mark} set {mark} | {bit:#x}"),
+            Statement::ClearBit(mark, bit) => write!(f, "{mark} set {mark} & {:#x}", !bit),
+            Statement::Rewrite(address, value) => {
+                write!(f, "{ip} {address} set {}", value.text(family))
+            }
+            Statement::Remember { map, key, value, seconds } => {
+                let (key, value) = (key.text(family), value.text(family));
+                write!(f, "update @{map} {{ {key} timeout {seconds}s : {value} }}")
+            }
+            Statement::Forget { map, key, value } => {
+                write!(f, "delete @{map} {{ {} : {} }}", key.text(family), value.text(family))
+            }
+            Statement::Dnat(backend) => write!(f, "dnat {ip} to {}", backend.text(family)),
+            Statement::Masquerade => f.write_str("masquerade fully-random"),
+            Statement::Reject => f.write_str("reject"),
+            Statement::Dispatch(key, map) => write!(f, "{} vmap @{map}", key.text(family)),
+            Statement::Verdict(verdict) => write!(f, "{verdict}"),
+        })
+    }
+}
+
+impl Rule {
+    pub(crate) fn text(&self, family: Family) -> String {
+        self.0.iter().map(|statement| statement.text(family)).join(" ")
+    }
+
+    pub(crate) fn fingerprint(&self, family: Family) -> Fingerprint {
+        let digest = Sha256::digest(self.text(family));
+        std::array::from_fn(|index| digest[index])
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Verdict::Jump(chain) => write!(f, "jump {chain}"),
+            Verdict::Goto(chain) => write!(f, "goto {chain}"),
+            Verdict::Return => f.write_str("return"),
+            Verdict::Accept => f.write_str("accept"),
+            Verdict::Drop => f.write_str("drop"),
+        }
+    }
+}
+
+impl fmt::Display for Mark {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Mark::Packet => "meta mark",
+            Mark::Connection => "ct mark",
+        })
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Address::Source => "saddr",
+            Address::Destination => "daddr",
+        })
+    }
+}

@@ -1,0 +1,261 @@
+//! The mode against the real kernel, with `nft` as the witness. Packets are the lab's affair.
+
+use std::io::Write;
+use std::num::NonZeroU32;
+use std::process::Command;
+
+use itertools::Itertools;
+use proptest::prelude::*;
+
+use super::*;
+use crate::net::Protocol;
+use crate::plan::samples::{address, any_plan, every_kind, forward, plan_of, range, route};
+use crate::plan::{Action, Backend, Frontend, PodMatch, Route};
+use crate::testing::{in_new_network, seeded};
+
+/// Runs a script, and returns what it printed.
+fn nft(options: &[&str], script: &str) -> String {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(script.as_bytes()).unwrap();
+    let output = Command::new("nft").args(options).arg("-f").arg(file.path()).output().unwrap();
+    assert!(
+        output.status.success(),
+        "{}: {}",
+        output.status,
+        String::from_utf8_lossy(&output.stderr)
+    );
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Each set and chain as nft prints it, whatever the order of their making.
+fn listing() -> Vec<String> {
+    let listing = nft(&[], "list ruleset");
+    let objects = listing.split("table ").skip(1).flat_map(|table| {
+        let (name, body) = table.split_once(" {\n").unwrap();
+        let objects = body.trim_end().trim_end_matches('}').split("\n\n");
+        objects.map(move |object| format!("{name}: {}", object.trim()))
+    });
+    objects.sorted().collect()
+}
+
+fn tables() -> Tables {
+    Tables::open(DataplaneSettings::default().mark).unwrap()
+}
+
+fn written(plan: &Plan) -> Tables {
+    let mut tables = tables();
+    tables.reconcile(plan).unwrap();
+    tables
+}
+
+fn listing_of(plan: &Plan) -> Vec<String> {
+    in_new_network(|| {
+        written(plan);
+        listing()
+    })
+}
+
+fn generation() -> u32 {
+    Kernel::open().unwrap().generation().unwrap()
+}
+
+fn text(plan: &Plan, family: Option<Family>) -> String {
+    render(plan, &DataplaneSettings::default(), family)
+}
+
+fn cluster_ip(family: Family, host: u16) -> Frontend {
+    Frontend { ip: address(family, 96, host), port: 80, protocol: Protocol::Tcp }
+}
+
+#[test]
+fn every_kind_of_route_renders() {
+    insta::assert_snapshot!("ipv4", text(&every_kind(), Some(Family::V4)));
+    insta::assert_snapshot!("ipv6", text(&every_kind(), Some(Family::V6)));
+}
+
+#[test]
+fn nft_loads_from_the_text_what_netlink_loads() {
+    let pod_matches: [fn(Family) -> Option<PodMatch>; 5] = [
+        |family| Some(PodMatch::Source(range(family, 244, 0, 13))),
+        |family| Some(PodMatch::Source(range(family, 244, 1, 0))),
+        |_| Some(PodMatch::Link("cbr0".into())),
+        |_| Some(PodMatch::LinkPrefix("veth".into())),
+        |_| None,
+    ];
+    for pods in pod_matches {
+        let mut plan = every_kind();
+        plan.families.iter_mut().for_each(|(family, shared)| shared.pods = pods(*family));
+        let from_text = in_new_network(|| {
+            nft(&["--check"], &text(&plan, None));
+            nft(&[], &text(&plan, None));
+            listing()
+        });
+        assert_eq!(listing_of(&plan).join("\n"), from_text.join("\n"));
+    }
+}
+
+#[test]
+fn a_restart_writes_nothing_and_a_repair_keeps_the_pins() {
+    in_new_network(|| {
+        let plan = every_kind();
+        written(&plan);
+        nft(&[], "add element ip shunt pins { 10.7.0.1 . 1.2.3.4 timeout 1h : 10.244.0.1 }");
+        let before = generation();
+        assert_eq!(written(&plan).drift(&plan).unwrap(), Drift::default());
+        assert_eq!(generation(), before);
+
+        nft(&[], "flush table ip shunt");
+        written(&plan);
+        assert!(nft(&[], "list map ip shunt pins").contains("10.7.0.1 . 1.2.3.4"));
+    });
+}
+
+#[test]
+fn any_one_thing_that_is_changed_is_noticed_and_repaired() {
+    in_new_network(|| {
+        let mut plan = every_kind();
+        plan.families.remove(&Family::V6);
+        plan.routes.retain(|frontend, _| frontend.family() == Family::V4);
+        let mut tables = written(&plan);
+        let right = listing();
+        let mut meddle = |script: &str| {
+            nft(&[], script);
+            assert!(!tables.drift(&plan).unwrap().is_empty(), "{script} went unnoticed");
+            tables.reconcile(&plan).unwrap();
+            assert_eq!(listing(), right, "after {script}");
+            assert_eq!(tables.drift(&plan).unwrap(), Drift::default(), "after {script}");
+        };
+
+        let contents = layout::Contents::of(&plan, Family::V4).unwrap();
+        for id in contents.census.all_sets() {
+            let set = id.definition(Family::V4);
+            if let Some(element) = contents.elements(id).last() {
+                let element = set.element_text(element, Family::V4);
+                meddle(&format!("delete element ip shunt {} {{ {element} }}", set.name));
+            }
+        }
+        for chain in contents.table(0).chains {
+            let rules = nft(&["--handle"], &format!("list chain ip shunt {}", chain.name));
+            let (_, handle) = rules.rsplit_once("# handle ").unwrap();
+            let handle = handle.lines().next().unwrap();
+            meddle(&format!("delete rule ip shunt {} handle {handle}", chain.name));
+        }
+        for script in [
+            "flush ruleset",
+            "flush chain ip shunt output; delete chain ip shunt output",
+            "add table ip shunt { flags dormant; }",
+            "add table ip6 shunt",
+            "add chain ip shunt prerouting { policy drop; }",
+            "add chain ip shunt theirs { type filter hook input priority 0; }",
+            "add chain ip shunt theirs; add rule ip shunt theirs goto service",
+            "add set ip shunt theirs { type ipv4_addr; }",
+            "insert rule ip shunt service tcp dport { 1, 2 } drop",
+            "insert rule ip shunt service jump { drop; }",
+            "add element ip shunt nodeport-addresses { 10.9.9.9 }",
+            "add element ip shunt service-shards { 0.0.0.30 : drop }",
+            "add element ip shunt nodeport-addresses { * }",
+            "delete element ip shunt nodeport-backends { tcp . 30001 . 0 }
+             add element ip shunt nodeport-backends { tcp . 30001 . 0 : 10.9.9.9 . 1 }",
+        ] {
+            meddle(script);
+        }
+    });
+}
+
+#[test]
+fn another_table_is_neither_drift_nor_removed() {
+    in_new_network(|| {
+        let (plan, settings) = (every_kind(), DataplaneSettings::default());
+        let mut tables = written(&plan);
+        nft(&[], "add table ip theirs; add chain ip theirs service; add table ip6 kube-proxy");
+        assert_eq!(tables.drift(&plan).unwrap(), Drift::default());
+        for _ in 0..2 {
+            remove_kube_proxy(&settings).unwrap();
+            remove_ours(&settings).unwrap();
+        }
+        assert_eq!(nft(&[], "list tables"), "table ip theirs\n");
+    });
+}
+
+#[test]
+fn meddling_just_before_a_change_is_still_noticed() {
+    in_new_network(|| {
+        let (old, mut new) = (every_kind(), every_kind());
+        new.routes.insert(cluster_ip(Family::V4, 99), route("new", forward(Family::V4, [1])));
+        let mut tables = written(&old);
+        nft(&[], "flush set ip6 shunt hairpins");
+        tables.apply(&Change::between(&old, &new), &new).unwrap();
+        let drift = tables.drift(&new).unwrap();
+        let first = "IPv6 nftables set hairpins lacks fd00:f4::1 . fd00:f4::1";
+        assert_eq!(drift.examples.first().map(String::as_str), Some(first));
+    });
+}
+
+#[test]
+fn the_rules_do_not_grow_with_the_services() {
+    let table = |services| {
+        let plan = plan_of((0..services).map(|host: u16| {
+            let affinity = NonZeroU32::new(if host.is_multiple_of(3) { 600 } else { 0 });
+            let route = route(&format!("s{host}"), forward(Family::V4, host..host + 10));
+            (cluster_ip(Family::V4, host), Route { affinity, ..route })
+        }));
+        layout::Contents::of(&plan, Family::V4).unwrap().table(1)
+    };
+    assert_eq!(table(100), table(2000));
+}
+
+#[test]
+fn a_service_larger_than_one_message_is_written_changed_and_read_back() {
+    in_new_network(|| {
+        let plan =
+            |pods| plan_of([(cluster_ip(Family::V6, 1), route("big", forward(Family::V6, pods)))]);
+        let (old, new) = (plan(0..3000), plan(1..3002));
+        written(&old).apply(&Change::between(&old, &new), &new).unwrap();
+        let map = nft(&[], "list map ip6 shunt service-backends-1");
+        assert_eq!(map.matches(" . 8080").count(), 3001);
+        assert_eq!(tables().drift(&new).unwrap(), Drift::default());
+    });
+}
+
+#[test]
+fn affinity_tells_two_ports_of_one_address_apart() {
+    let ip = address(Family::V4, 244, 1);
+    let action = Action::Forward([1, 2].map(|port| Backend { ip, port }).into());
+    let sticky = Route { affinity: NonZeroU32::new(1), ..route("twins", action) };
+    let text = text(&plan_of([(cluster_ip(Family::V4, 1), sticky)]), Some(Family::V4));
+    let entry = |port| text.lines().find(|line| line.ends_with(&format!(" : {ip} . {port},")));
+    assert!(entry(1).unwrap().contains("80 . 10.244.0.1 : "));
+    assert!(entry(2).unwrap().contains("80 . 240."));
+}
+
+proptest! {
+    #![proptest_config(seeded(12))]
+
+    #[test]
+    fn changes_one_by_one_end_as_one_full_sync(plans in prop::collection::vec(any_plan(), 1..6)) {
+        let empty = plan_of([]);
+        let last = &plans[plans.len() - 1];
+        let (stepwise, emptied) = in_new_network(|| {
+            let mut tables = written(&empty);
+            for (old, new) in [&empty].into_iter().chain(&plans).tuple_windows() {
+                tables.apply(&Change::between(old, new), new).unwrap();
+                assert_eq!(self::tables().drift(new).unwrap(), Drift::default());
+            }
+            let stepwise = listing();
+            tables.apply(&Change::between(last, &empty), &empty).unwrap();
+            (stepwise, listing())
+        });
+        prop_assert_eq!(stepwise, listing_of(last));
+        prop_assert_eq!(emptied, listing_of(&empty));
+    }
+
+    #[test]
+    fn a_start_over_any_rules_ends_as_a_start_over_none(old in any_plan(), new in any_plan()) {
+        let adopted = in_new_network(|| {
+            written(&old);
+            written(&new);
+            listing()
+        });
+        prop_assert_eq!(adopted, listing_of(&new));
+    }
+}

@@ -1,0 +1,126 @@
+//! The conversation with nf_tables.
+
+use std::io;
+
+use anyhow::{Context, Result, anyhow};
+use libc::NLM_F_DUMP;
+
+use super::{Place, Transaction, element, message_type, replies};
+use crate::dataplane::nftables::model::{Element, Outline};
+use crate::kernel::netlink::{Batch, Socket};
+use crate::net::Family;
+
+/// Another program's commit spoils a dump that is under way.
+const DUMP_ATTEMPTS: usize = 20;
+const NETFILTER_HEADER: usize = 4;
+
+pub(crate) struct Kernel(Socket);
+
+impl Kernel {
+    /// Fails where the kernel has no nf_tables, or we may not use it.
+    pub(crate) fn open() -> io::Result<Kernel> {
+        let mut kernel = Kernel(Socket::open(netlink_sys::protocols::NETLINK_NETFILTER)?);
+        kernel.generation()?;
+        Ok(kernel)
+    }
+
+    /// Counts the commits of all programs in this network namespace.
+    pub(crate) fn generation(&mut self) -> io::Result<u32> {
+        let mut request = Batch::default();
+        request.push(message_type(libc::NFT_MSG_GETGEN), 0, &[0; NETFILTER_HEADER], |_| {});
+        let read = |generation: &mut Option<u32>, reply: &[u8]| {
+            *generation = replies::generation(reply);
+        };
+        self.fold(&request, None, read)?.ok_or_else(|| io::ErrorKind::InvalidData.into())
+    }
+
+    pub(crate) fn has_table(&mut self, family: Family, table: &str) -> Result<bool> {
+        Ok(self.bare_table(Place { family, table })?.is_some())
+    }
+
+    pub(crate) fn outline(&mut self, family: Family, table: &str) -> Result<Option<Outline>> {
+        let place = Place { family, table };
+        let Some(mut outline) = self.bare_table(place)? else { return Ok(None) };
+        for (message, add) in [
+            (libc::NFT_MSG_GETCHAIN, replies::add_chain as fn(&mut Outline, &[u8])),
+            (libc::NFT_MSG_GETRULE, replies::add_rule),
+            (libc::NFT_MSG_GETSET, replies::add_set),
+        ] {
+            let mut request = Batch::default();
+            place.request(&mut request, message, NLM_F_DUMP, |_| {});
+            let read = |outline: &mut Outline, reply: &[u8]| {
+                if replies::is_of_table(reply, table) {
+                    add(outline, reply);
+                }
+            };
+            outline =
+                self.fold(&request, outline, read).context("cannot read the nftables rules")?;
+        }
+        Ok(Some(outline))
+    }
+
+    /// The elements of a set, perhaps some of them twice. `None` if it holds one that is beyond
+    /// this mode.
+    pub(crate) fn elements(
+        &mut self,
+        family: Family,
+        table: &str,
+        set: &str,
+    ) -> Result<Option<Vec<Element>>> {
+        let mut request = Batch::default();
+        Place { family, table }.request(&mut request, libc::NFT_MSG_GETSETELEM, NLM_F_DUMP, |of| {
+            of.text(element::LIST_SET, set);
+        });
+        let read =
+            |all: &mut Vec<Option<Element>>, reply: &[u8]| all.extend(replies::elements(reply));
+        let elements = self.fold(&request, Vec::new(), read);
+        let elements = elements.with_context(|| format!("cannot read the nftables set {set}"))?;
+        Ok(elements.into_iter().collect())
+    }
+
+    pub(crate) fn commit(&mut self, transaction: Transaction) -> Result<()> {
+        let (batch, purposes) = transaction.finish();
+        let refusals = self.0.execute(&batch).context("cannot send the nftables transaction")?;
+        let Some(first) = refusals.into_iter().next() else { return Ok(()) };
+        let purpose = purposes.get(first.index).map_or("carry out a request", String::as_str);
+        let hint = match first.error.raw_os_error() {
+            Some(libc::ENOENT | libc::EOPNOTSUPP) => {
+                " (either another program changed the table, or the kernel lacks one of the \
+                 modules nft_chain_nat, nft_nat, nft_masq, nft_ct, nft_numgen, nft_hash, \
+                 nft_fib_ipv4, nft_fib_ipv6, nft_reject_ipv4 and nft_reject_ipv6)"
+            }
+            _ => "",
+        };
+        Err(anyhow!(first.error).context(format!("the kernel refused to {purpose}{hint}")))
+    }
+
+    /// The table without its chains and sets.
+    fn bare_table(&mut self, place: Place<'_>) -> Result<Option<Outline>> {
+        let mut request = Batch::default();
+        place.request(&mut request, libc::NFT_MSG_GETTABLE, 0, |_| {});
+        match self.fold(&request, Outline::default(), replies::add_table) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            outline => Ok(Some(outline.context("cannot read the nftables table")?)),
+        }
+    }
+
+    /// Reads the attributes of each reply into `start`, from the beginning if it must ask again.
+    fn fold<T: Clone>(
+        &mut self,
+        request: &Batch,
+        start: T,
+        read: impl Fn(&mut T, &[u8]),
+    ) -> io::Result<T> {
+        for _ in 0..DUMP_ATTEMPTS {
+            let mut state = start.clone();
+            let outcome = self.0.query(request, |_, reply| {
+                read(&mut state, reply.get(NETFILTER_HEADER..).unwrap_or_default());
+            });
+            match outcome {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                outcome => return outcome.map(|()| state),
+            }
+        }
+        Err(io::Error::other("other programs keep changing the ruleset"))
+    }
+}

@@ -1,0 +1,161 @@
+//! Edits as netlink requests, which the kernel carries out all together or not at all.
+
+use libc::{NLM_F_APPEND, NLM_F_CREATE};
+
+use super::{LIST_ELEM, NftAttributes, Place, chain, element, expressions, rule, set, user_data};
+use crate::dataplane::nftables::edit::{Edit, Edits};
+use crate::dataplane::nftables::model::{Chain, Data, Element, Set, keyword};
+use crate::kernel::netlink::{Attributes, Batch};
+use crate::net::Family;
+
+/// So many of the largest elements fit the 16 bits of an attribute's length.
+const ELEMENTS_PER_REQUEST: usize = 512;
+
+pub(crate) struct Transaction {
+    table: &'static str,
+    batch: Batch,
+    /// What each request does, for the error if the kernel refuses it.
+    purposes: Vec<String>,
+}
+
+impl Transaction {
+    pub(crate) fn on(table: &'static str) -> Transaction {
+        let mut transaction = Transaction { table, batch: Batch::default(), purposes: Vec::new() };
+        transaction.bracket(libc::NFNL_MSG_BATCH_BEGIN);
+        transaction
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.batch.len() == 1
+    }
+
+    pub(super) fn finish(mut self) -> (Batch, Vec<String>) {
+        self.bracket(libc::NFNL_MSG_BATCH_END);
+        (self.batch, self.purposes)
+    }
+
+    fn bracket(&mut self, message: i32) {
+        let header = [0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8];
+        self.batch.push(message as u16, 0, &header, |_| {});
+        self.purposes.push("commit the transaction".into());
+    }
+
+    fn request(
+        &mut self,
+        family: Family,
+        (message, flags): (i32, i32),
+        purpose: std::fmt::Arguments<'_>,
+        write: impl FnOnce(&mut Attributes<'_>),
+    ) {
+        Place { family, table: self.table }.request(&mut self.batch, message, flags, write);
+        self.purposes.push(format!("{purpose} table {} {}", keyword(family), self.table));
+    }
+
+    fn elements(&mut self, family: Family, set: &Set, elements: &[Element], add: bool) {
+        let (message, verb) = match add {
+            true => ((libc::NFT_MSG_NEWSETELEM, NLM_F_CREATE), "add elements to"),
+            false => ((libc::NFT_MSG_DELSETELEM, 0), "delete elements from"),
+        };
+        for chunk in elements.chunks(ELEMENTS_PER_REQUEST) {
+            self.request(family, message, format_args!("{verb} {} in", set.name), |request| {
+                request.text(element::LIST_SET, &set.name);
+                request.nest(element::LIST_ELEMENTS, |list| {
+                    for element in chunk {
+                        list.nest(LIST_ELEM, |item| write_element(item, element, add));
+                    }
+                });
+            });
+        }
+    }
+
+    fn rules(&mut self, family: Family, chain: &Chain) {
+        let message = (libc::NFT_MSG_NEWRULE, NLM_F_CREATE | NLM_F_APPEND);
+        for one in &chain.rules {
+            let purpose = format_args!("add `{}` to {} in", one.text(family), chain.name);
+            self.request(family, message, purpose, |request| {
+                request.text(rule::CHAIN, &chain.name);
+                request.nest(rule::EXPRESSIONS, |list| expressions::compile(one, family, list));
+                request.put(rule::USERDATA, &user_data::of_rule(one.fingerprint(family)));
+            });
+        }
+    }
+}
+
+impl Edits for Transaction {
+    fn push(&mut self, family: Family, edit: Edit<'_>) {
+        let mut delete = |message, purpose, kind, name| {
+            let purpose = format_args!("{purpose} {name} in");
+            self.request(family, (message, 0), purpose, |request| request.text(kind, name));
+        };
+        match edit {
+            Edit::FlushChain(name) => delete(libc::NFT_MSG_DELRULE, "flush", rule::CHAIN, name),
+            Edit::DeleteChain(name) => delete(libc::NFT_MSG_DELCHAIN, "delete", chain::NAME, name),
+            Edit::FlushSet(name) => {
+                delete(libc::NFT_MSG_DELSETELEM, "flush", element::LIST_SET, name)
+            }
+            Edit::DeleteSet(name) => delete(libc::NFT_MSG_DELSET, "delete", set::NAME, name),
+            Edit::DeleteTable => {
+                self.request(family, (libc::NFT_MSG_DELTABLE, 0), format_args!("delete"), |_| {});
+            }
+            Edit::AddTable => {
+                let message = (libc::NFT_MSG_NEWTABLE, NLM_F_CREATE);
+                self.request(family, message, format_args!("add"), |_| {});
+            }
+            Edit::AddChain(chain) => {
+                let message = (libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE);
+                let purpose = format_args!("add chain {} to", chain.name);
+                self.request(family, message, purpose, |request| write_chain(request, chain));
+            }
+            Edit::AddSet(set) => {
+                let (message, id) = ((libc::NFT_MSG_NEWSET, NLM_F_CREATE), self.batch.len() as u32);
+                let purpose = format_args!("add set {} to", set.name);
+                self.request(family, message, purpose, |request| {
+                    write_set(request, set, id, family)
+                });
+            }
+            Edit::AddRules(chain) => self.rules(family, chain),
+            Edit::AddElements(set, elements) => self.elements(family, set, elements, true),
+            Edit::DeleteElements(set, elements) => self.elements(family, set, elements, false),
+        }
+    }
+}
+
+fn write_chain(request: &mut Attributes<'_>, chain: &Chain) {
+    request.text(chain::NAME, &chain.name);
+    if let Some(hook) = chain.hook {
+        request.nest(chain::HOOK, |nested| {
+            nested.number(chain::HOOK_NUMBER, hook.number() as u32);
+            nested.number(chain::HOOK_PRIORITY, hook.priority() as u32);
+        });
+        request.number(chain::POLICY, libc::NF_ACCEPT as u32);
+        request.text(chain::TYPE, "nat");
+    }
+}
+
+fn write_set(request: &mut Attributes<'_>, definition: &Set, id: u32, family: Family) {
+    let shape = definition.shape(family);
+    request.text(set::NAME, &definition.name);
+    request.number(set::ID, id);
+    request.number(set::FLAGS, shape.flags);
+    request.number(set::KEY_TYPE, shape.key_type);
+    request.number(set::KEY_LEN, shape.key_length);
+    if shape.data_type != 0 {
+        request.number(set::DATA_TYPE, shape.data_type);
+        request.number(set::DATA_LEN, shape.data_length);
+    }
+    if let Some(size) = definition.dynamic_size {
+        request.nest(set::DESC, |description| description.number(set::DESC_SIZE, size));
+    }
+    if definition.is_typed_by_example() {
+        request.put(set::USERDATA, &user_data::of_set(definition, family));
+    }
+}
+
+fn write_element(item: &mut Attributes<'_>, element: &Element, with_data: bool) {
+    item.value(element::KEY, element.key.bytes());
+    match &element.data {
+        Data::Value(value) if with_data => item.value(element::DATA, value.bytes()),
+        Data::Goto(chain) if with_data => item.verdict(element::DATA, libc::NFT_GOTO, Some(chain)),
+        _ => {}
+    }
+}
