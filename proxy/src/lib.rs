@@ -5,6 +5,7 @@ mod dataplane;
 mod files;
 mod kernel;
 mod limits;
+mod logging;
 mod metrics;
 mod net;
 mod plan;

@@ -10,6 +10,8 @@ pub(crate) const SOURCE_RANGES: usize = 10_000;
 /// One object from the API server. etcd's own default is 1.5 MiB.
 pub(crate) const OBJECT_BYTES: usize = 32 << 20;
 pub(crate) const MANIFEST_BYTES: u64 = 256 << 20;
+/// The most that a ConfigMap can hold.
+pub(crate) const CONFIG_BYTES: u64 = 1 << 20;
 pub(crate) const YAML_DEPTH: usize = 64;
 /// The values that all aliases of one document may expand to.
 pub(crate) const YAML_ALIAS_EXPANSION: usize = 1_000_000;

@@ -1,5 +1,16 @@
-//! Flags and the config file, resolved into one checked value.
+//! Flags and the config file, resolved into one checked value. `table` lists the settings.
 
+mod file;
+mod flags;
+mod load;
+mod resolve;
+mod setting;
 mod settings;
+mod table;
+mod value;
+mod watch;
 
+pub(crate) use flags::{Flags, go_spellings};
+pub(crate) use load::{Action, Loaded, load};
 pub(crate) use settings::*;
+pub(crate) use watch::watch;

@@ -49,6 +49,8 @@ pub(crate) struct Settings {
     pub dataplane: DataplaneSettings,
     pub conntrack: ConntrackSettings,
     pub servers: ServerSettings,
+    pub logging: LogSettings,
+    pub oom_score_adj: i32,
 }
 
 /// Where the objects come from. With nothing set: the cluster that shunt runs in.
@@ -59,6 +61,8 @@ pub(crate) struct SourceSettings {
     pub master: Option<String>,
     /// A file or folder that stands in for the cluster.
     pub manifests: Option<PathBuf>,
+    /// Ask the API server for JSON, not protobuf.
+    pub json_only: bool,
 }
 
 /// The settings that bear on the plan.
@@ -201,7 +205,7 @@ impl Default for ConntrackSettings {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ServerSettings {
     pub healthz: Option<SocketAddr>,
-    pub metrics: SocketAddr,
+    pub metrics: Option<SocketAddr>,
     /// Exit when either cannot be bound, rather than try again.
     pub bind_hard_fail: bool,
 }
@@ -210,8 +214,32 @@ impl Default for ServerSettings {
     fn default() -> Self {
         ServerSettings {
             healthz: Some((Ipv4Addr::UNSPECIFIED, 10256).into()),
-            metrics: (Ipv4Addr::LOCALHOST, 10249).into(),
+            metrics: Some((Ipv4Addr::LOCALHOST, 10249).into()),
             bind_hard_fail: false,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct LogSettings {
+    pub format: LogFormat,
+    pub verbosity: u32,
+    /// Only warnings and errors go to standard error, and the rest to standard output.
+    pub split_streams: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+impl LogFormat {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            LogFormat::Text => "text",
+            LogFormat::Json => "json",
         }
     }
 }
