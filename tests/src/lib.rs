@@ -1,3 +1,23 @@
-//! The lab and the packet scenarios.
+//! A two-node cluster in network namespaces, in which shunt or kube-proxy carries real packets.
+//! `README.md` beside this crate shows the network and how to write a scenario.
 
+mod cluster;
+mod family;
 pub mod guest;
+mod lab;
+mod network;
+mod proxy;
+pub mod runner;
+pub mod sandbox;
+pub mod tools;
+mod traffic;
+mod wait;
+
+pub use cluster::{ApiServer, Endpoint, Objects, Service, Source};
+pub use family::{Addresses, Family};
+pub use lab::{Lab, Setup};
+pub use network::{Host, Network};
+pub use proxy::{Launch, Mode, Program, Proxy};
+pub use runner::Scenario;
+pub use traffic::{Answer, Answers, Flow, Outcome, Probe, Protocol, Response, Tally, Traffic};
+pub use wait::{eventually, patience, within};

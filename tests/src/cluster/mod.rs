@@ -1,0 +1,79 @@
+//! The objects of a lab's cluster, and the two ways in which they reach the proxy.
+
+mod api;
+mod objects;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+use itertools::Itertools;
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+
+pub use api::ApiServer;
+pub(crate) use objects::node;
+pub use objects::{Endpoint, Objects, Service};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+pub enum Source {
+    /// A real kube-apiserver and etcd
+    Api,
+    /// A folder given to `--manifests`
+    Manifests,
+}
+
+pub(crate) struct Store {
+    /// By their paths in the API, each with the time of its creation.
+    objects: BTreeMap<String, (Timestamp, Value)>,
+    api: Option<Arc<ApiServer>>,
+    manifests: PathBuf,
+    clock: Timestamp,
+}
+
+impl Store {
+    pub(crate) fn new(api: Option<Arc<ApiServer>>, manifests: &Path) -> Result<Store> {
+        fs::create_dir(manifests)?;
+        let clock = Timestamp::from_second(1_700_000_000)?;
+        Ok(Store { objects: BTreeMap::new(), api, manifests: manifests.into(), clock })
+    }
+
+    pub(crate) fn objects(&self) -> impl Iterator<Item = &Value> {
+        self.objects.values().map(|(_, object)| object)
+    }
+
+    pub(crate) fn put(&mut self, object: &Value) -> Result<()> {
+        let path = api::path_of(object)?;
+        let known = self.objects.get(&path);
+        if known.is_some_and(|(_, known)| known == object) {
+            return Ok(());
+        }
+        self.clock += SignedDuration::from_secs(1);
+        let created = known.map_or(self.clock, |(created, _)| *created);
+        self.objects.insert(path, (created, object.clone()));
+        self.api.as_ref().map_or(Ok(()), |api| api.apply(object))
+    }
+
+    pub(crate) fn remove(&mut self, object: &Value) -> Result<()> {
+        self.objects.remove(&api::path_of(object)?);
+        self.api.as_ref().map_or(Ok(()), |api| api.delete(object))
+    }
+
+    /// Replaces the manifest in one step. An API server has had each change already.
+    pub(crate) fn publish(&self) -> Result<()> {
+        if self.api.is_some() {
+            return Ok(());
+        }
+        let items = self.objects.values().map(|(created, object)| {
+            let mut object = object.clone();
+            object["metadata"]["creationTimestamp"] = json!(created);
+            object
+        });
+        let list = json!({ "apiVersion": "v1", "kind": "List", "items": items.collect_vec() });
+        let draft = self.manifests.with_extension("draft");
+        fs::write(&draft, list.to_string())?;
+        Ok(fs::rename(draft, self.manifests.join("cluster.json"))?)
+    }
+}

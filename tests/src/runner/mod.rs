@@ -1,0 +1,209 @@
+//! Runs each scenario in each of its modes and families, as one test apiece.
+
+mod scenario;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::{Command, ExitCode};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+use std::{env, io};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use clap::Parser;
+use itertools::{Itertools, iproduct};
+use libtest_mimic::{Arguments, Trial};
+
+use self::scenario::Peer;
+pub use self::scenario::Scenario;
+use crate::guest::{self, Guest, Kernel};
+use crate::{Family, Lab, Launch, Mode, Program, Setup, Source, sandbox};
+
+/// The guest's kernel, for scenarios that name none.
+const USUAL_KERNEL: Kernel = Kernel::V6_1;
+
+/// A scenario spends much of its time waiting, so more labs than cores run at once.
+const LABS_AT_ONCE: usize = 3;
+
+/// Labs between scenarios.
+static IDLE: Mutex<Vec<Lab>> = Mutex::new(Vec::new());
+
+#[derive(Parser)]
+struct Options {
+    /// Run in these modes only
+    #[arg(long, value_delimiter = ',')]
+    mode: Vec<Mode>,
+    /// Run in this family only
+    #[arg(long)]
+    family: Option<Family>,
+    /// Run the real kube-proxy in place of shunt
+    #[arg(long)]
+    peer: bool,
+    /// Where objects come from, unless a scenario says [default: api; in the guest, manifests]
+    #[arg(long)]
+    source: Option<Source>,
+    /// Leave out what needs the guest
+    #[arg(long)]
+    no_guest: bool,
+    /// Print how long each scenario took
+    #[arg(long)]
+    times: bool,
+    /// Set by the runner when it runs itself in the guest
+    #[arg(long, hide = true)]
+    inside_guest: Option<Kernel>,
+    #[command(flatten)]
+    harness: Arguments,
+}
+
+/// One scenario in one mode and family.
+#[derive(Clone)]
+struct Case {
+    scenario: Scenario,
+    setup: Setup,
+    family: Family,
+    kernel: Option<Kernel>,
+}
+
+/// The `main` of a test binary.
+pub fn main(scenarios: Vec<Scenario>) -> Result<ExitCode> {
+    let mut options = Options::parse();
+    let mut cases = scenarios.iter().flat_map(|scenario| options.cases(scenario)).collect_vec();
+    cases.retain(|case| !options.harness.is_filtered_out(&Trial::test(case.name(), || Ok(()))));
+    // Neighbours can share a lab.
+    cases.sort_by_key(|case| case.setup.clone());
+    (options.harness.filter, options.harness.skip) = (None, Vec::new());
+
+    let (here, elsewhere): (Vec<_>, Vec<_>) = cases
+        .into_iter()
+        .partition(|case| options.harness.list || case.kernel == options.inside_guest);
+    let mut trials = Vec::new();
+    if options.inside_guest.is_none() && !options.no_guest {
+        for kernel in Kernel::ALL {
+            let count = elsewhere.iter().filter(|case| case.kernel == Some(kernel)).count();
+            if count > 0 {
+                // Before the sandbox, which has no way to the package mirror.
+                trials.push(guest_trial(Guest::prepare(kernel)?, kernel, count));
+            }
+        }
+    }
+    let labs = if guest::running_inside() { 2 } else { LABS_AT_ONCE };
+    options.harness.test_threads.get_or_insert(labs);
+    trials.extend(here.into_iter().map(|case| case.into_trial(options.times)));
+    if !options.harness.list && !trials.is_empty() {
+        sandbox::enter()?;
+    }
+    Ok(libtest_mimic::run(&options.harness, trials).exit_code())
+}
+
+/// Boots once, and runs this program there with the same arguments.
+fn guest_trial(guest: Guest, kernel: Kernel, count: usize) -> Trial {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    Trial::test(format!("guest::{count}_scenarios_on_linux_{}", kernel.version()), move || {
+        let _turn = ONE_AT_A_TIME.lock();
+        let mut command = Command::new(env::current_exe()?);
+        command.args(env::args_os().skip(1)).args(["--inside-guest", kernel.version()]);
+        command.envs(
+            ["SHUNT_BIN", "KUBEBUILDER_ASSETS"]
+                .into_iter()
+                .filter_map(|name| Some((name, env::var_os(name)?))),
+        );
+        let guest = guest.timeout(Duration::from_secs(300 + 30 * count as u64));
+        match guest.run_into(&command, &mut io::stderr(), &mut io::stderr()) {
+            Ok(0) => Ok(()),
+            Ok(_) => Err("some failed; the guest's own report is above".into()),
+            Err(error) => Err(format!("{error:#}").into()),
+        }
+    })
+}
+
+impl Options {
+    fn cases(&self, scenario: &Scenario) -> Vec<Case> {
+        let is_for_peer =
+            !matches!(scenario.peer, Peer::NotAsked) && scenario.source != Some(Source::Manifests);
+        let modes = scenario.modes.iter().copied().filter(|mode| {
+            (self.mode.is_empty() || self.mode.contains(mode))
+                && (!self.peer || is_for_peer && *mode != Mode::Ebpf)
+        });
+        let families = scenario.families.iter().copied();
+        let families = families.filter(|&family| self.family.is_none_or(|only| only == family));
+        let mut cases = Vec::new();
+        for (mode, family) in iproduct!(modes, families) {
+            let kernels = match scenario.kernels.as_slice() {
+                [] => vec![(mode == Mode::Ipvs).then_some(USUAL_KERNEL)],
+                named => named.iter().copied().map(Some).collect(),
+            };
+            for kernel in kernels {
+                let program = if self.peer { Program::KubeProxy } else { Program::Shunt };
+                let usual_source = if kernel.is_some() { Source::Manifests } else { Source::Api };
+                let source = scenario.source.or(self.peer.then_some(Source::Api)).or(self.source);
+                let setup = Setup {
+                    launch: Launch::new(program, mode).flags(&scenario.flags),
+                    source: source.unwrap_or(usual_source),
+                    families: if scenario.is_single_stack {
+                        vec![family]
+                    } else {
+                        Family::BOTH.into()
+                    },
+                    proxies: scenario.proxies,
+                };
+                cases.push(Case { scenario: scenario.clone(), setup, family, kernel });
+            }
+        }
+        cases
+    }
+}
+
+impl Case {
+    fn name(&self) -> String {
+        format!("{}::{}::{}", self.scenario.name, self.setup.launch.mode, self.family)
+    }
+
+    fn into_trial(self, is_timed: bool) -> Trial {
+        Trial::test(self.name(), move || {
+            let start = Instant::now();
+            let result = self.run();
+            if is_timed {
+                eprintln!("{:6.2} s {}", start.elapsed().as_secs_f32(), self.name());
+            }
+            Ok(result.map_err(|error| format!("{error:#}"))?)
+        })
+    }
+
+    fn run(&self) -> Result<()> {
+        let mut lab = self.take_lab()?;
+        lab.family = self.family;
+        let result = catch_unwind(AssertUnwindSafe(|| (self.scenario.body)(&lab)))
+            .unwrap_or_else(|_| Err(anyhow!("the scenario panicked, as printed above")))
+            .and_then(|()| lab.proxy.check_alive());
+        match (&self.scenario.peer, result) {
+            (Peer::Differs(modes, difference), result)
+                if lab.runs_kube_proxy() && modes.contains(&lab.mode()) =>
+            {
+                let Err(error) = result else { bail!("kube-proxy passed, against: {difference}") };
+                eprintln!("{}: kube-proxy differs: {difference}\n    {error:#}", self.name());
+            }
+            (_, Err(error)) => return Err(lab.with_logs(error)),
+            (_, Ok(())) => {
+                let log = lab.proxy.log();
+                ensure!(!log.contains("panicked at"), "the proxy panicked:\n{log}");
+                if !self.scenario.is_fresh && lab.reset().map_err(|error| lab.with_logs(error))? {
+                    IDLE.lock().unwrap().push(lab);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// An idle lab of the right kind, or a new one in place of an idle one of the wrong kind.
+    fn take_lab(&self) -> Result<Lab> {
+        let mut idle = IDLE.lock().unwrap();
+        let fitting =
+            idle.iter().position(|lab| *lab.setup() == self.setup && !self.scenario.is_fresh);
+        if let Some(position) = fitting {
+            return Ok(idle.swap_remove(position));
+        }
+        let unfitting = idle.pop();
+        drop(idle);
+        drop(unfitting);
+        Lab::new(self.setup.clone())
+    }
+}
