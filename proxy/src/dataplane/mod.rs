@@ -1,5 +1,7 @@
 //! From plan to kernel. Each mode compiles purely and applies separately; none decides policy.
 
+pub(crate) mod iptables;
+pub(crate) mod leftovers;
 pub(crate) mod nftables;
 pub(crate) mod xtables;
 

@@ -17,8 +17,8 @@ use anyhow::Result;
 use self::edit::{Edit, Edits};
 use self::tables::Tables;
 use self::wire::{Kernel, Transaction};
-use super::{Dataplane, Drift, xtables};
-use crate::config::DataplaneSettings;
+use super::{Dataplane, Drift, leftovers, xtables};
+use crate::config::{DataplaneSettings, Mode};
 use crate::net::Family;
 use crate::plan::{Change, Plan};
 
@@ -63,7 +63,7 @@ impl Dataplane for Nftables {
     }
 
     fn take_over(&mut self, _plan: &Plan) -> Result<()> {
-        remove_kube_proxy(&self.settings)
+        leftovers::take_over(Mode::Nftables, None, &self.settings)
     }
 }
 

@@ -6,7 +6,7 @@
 use anyhow::Result;
 use itertools::iproduct;
 
-use super::{Chain, Host, Jump, Keeper, Rules, Table, Variant, all_of, at_once, names, probe};
+use super::{Chain, Host, Jump, Keeper, Rules, Table, Variant, all_of, at_once, names};
 use crate::dataplane::Drift;
 use crate::net::Family;
 use crate::plan::{Change, Plan};
@@ -55,11 +55,7 @@ impl Forward {
 
     pub(crate) fn remove(host: &Host) -> Result<()> {
         all_of(iproduct!(Variant::ALL, Family::ALL).map(|(variant, family)| {
-            if !probe::may_hold(variant, family, Table::Filter, names::is_forward_chain)? {
-                return Ok(());
-            }
-            let none = Rules::none(Table::Filter, names::is_forward_chain);
-            host.keeper(variant, family).reconcile(&[none])
+            host.keeper(variant, family).remove(Table::Filter, names::is_forward_chain)
         }))
     }
 
@@ -111,6 +107,7 @@ impl FilterTable {
 
 #[cfg(test)]
 mod tests {
+    use super::super::probe;
     use super::super::testing::{listing, meddle};
     use super::*;
     use crate::plan::FamilyPlan;

@@ -218,7 +218,7 @@ mod tests {
             let host = Host::default();
             host.variant().unwrap();
             for variant in Variant::ALL {
-                super::super::remove_proxy_chains(&host, variant).unwrap();
+                host.keeper(variant, Family::V4).remove_proxy_chains(&[Table::Nat]).unwrap();
             }
             let tables = std::fs::read_to_string("/proc/thread-self/net/ip_tables_names");
             assert_eq!(tables.unwrap(), "");

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::host::{Stamp, Tool};
 use super::restore::Restore;
 use super::saved::{Repair, Saved};
-use super::{Edit, Rules, Table, Variant, metrics, probe};
+use super::{Edit, Rules, Table, Variant, all_of, metrics, names, probe};
 use crate::dataplane::Drift;
 use crate::net::Family;
 
@@ -19,12 +19,13 @@ pub(crate) struct Keeper {
     tool: Tool,
     /// The tables that were right at a stamp, with the checks that have relied on it since.
     right_at: BTreeMap<Table, (Stamp, u32)>,
+    rules_held: BTreeMap<Table, i64>,
 }
 
 impl Keeper {
     pub(super) fn new(tool: Tool) -> Keeper {
         metrics::export(tool.family);
-        Keeper { tool, right_at: BTreeMap::new() }
+        Keeper { tool, right_at: BTreeMap::new(), rules_held: BTreeMap::new() }
     }
 
     pub(crate) fn family(&self) -> Family {
@@ -44,26 +45,30 @@ impl Keeper {
         self.right_at.clear();
         let read: Vec<_> = tables.iter().map(|rules| self.read(rules)).collect::<Result<_>>()?;
         let mut right_at = BTreeMap::new();
+        let mut counts = Vec::new();
         let mut restore = Restore::new(&self.tool);
         for (rules, (stamp, saved)) in tables.iter().zip(read) {
             let mut written = false;
-            saved.repairs(|repair| {
+            let count = saved.repairs(|repair| {
                 restore.push(rules.table, &repair);
                 written = true;
             });
+            counts.push((rules.table, count));
             if !written || self.stamps_outlast_writes() {
                 right_at.insert(rules.table, (stamp, 0));
             }
         }
         restore.finish()?;
         self.right_at = right_at;
+        counts.into_iter().for_each(|(table, count)| self.now_holds(table, |_| count as i64));
         Ok(())
     }
 
     /// Writes a change without reading anything: one batch, one transaction an edit, in order.
-    pub(crate) fn edit(&mut self, edits: Vec<Edit>) -> Result<()> {
+    pub(crate) fn edit(&mut self, edits: [Edit; 2]) -> Result<()> {
+        edits.iter().for_each(|edit| self.now_holds(edit.table, |held| held + edit.growth));
         let mut restore = Restore::new(&self.tool);
-        for Edit { table, write, delete } in edits.into_iter().filter(|edit| !edit.is_empty()) {
+        for Edit { table, write, delete, .. } in edits.into_iter().filter(|edit| !edit.is_empty()) {
             if !self.stamps_outlast_writes() {
                 self.right_at.remove(&table);
             }
@@ -93,6 +98,27 @@ impl Keeper {
             }
         }
         Ok(drift)
+    }
+
+    /// Removes the chains of kube-proxy's and shunt's iptables and ipvs modes, and goes on past
+    /// errors. [`Forward`](super::Forward)'s chains and the kubelet's stay.
+    pub(crate) fn remove_proxy_chains(&mut self, tables: &[Table]) -> Result<()> {
+        all_of(tables.iter().map(|table| self.remove(*table, names::is_proxy_chain(*table))))
+    }
+
+    pub(super) fn remove(&mut self, table: Table, owns: fn(&str) -> bool) -> Result<()> {
+        // This look needs no tool, which a node that never ran such a proxy may lack.
+        if !probe::may_hold(self.tool.variant, self.tool.family, table, owns)? {
+            return Ok(());
+        }
+        self.reconcile(&[Rules::none(table, owns)])
+    }
+
+    /// Keeps this keeper's share of the metric, to which others add theirs.
+    fn now_holds(&mut self, table: Table, rules: impl FnOnce(i64) -> i64) {
+        let held = self.rules_held.entry(table).or_default();
+        let before = std::mem::replace(held, rules(*held));
+        metrics::rules_gained(self.tool.family, table, *held - before);
     }
 
     fn is_untouched(&mut self, table: Table) -> Result<bool> {

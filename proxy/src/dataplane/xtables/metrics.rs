@@ -28,6 +28,11 @@ static LAST: LazyLock<Gauges> = LazyLock::new(|| {
     register(name, "Rules that the last restore of a table wrote", Gauges::default())
 });
 
+static TOTAL: LazyLock<Gauges> = LazyLock::new(|| {
+    let name = "kubeproxy_sync_proxy_rules_iptables_total";
+    register(name, "Rules that shunt keeps in a table", Gauges::default())
+});
+
 /// Shows the failure counters at zero, so that the first failure reads as an increase.
 pub(super) fn export(family: Family) {
     for counters in [&FAILURES, &PARTIAL_FAILURES] {
@@ -45,4 +50,8 @@ pub(super) fn partial_restore_failed(family: Family) {
 
 pub(super) fn rules_written(family: Family, table: Table, rules: usize) {
     LAST.get_or_create(&[("ip_family", family.name()), ("table", table.name())]).set(rules as i64);
+}
+
+pub(super) fn rules_gained(family: Family, table: Table, rules: i64) {
+    TOTAL.get_or_create(&[("ip_family", family.name()), ("table", table.name())]).inc_by(rules);
 }

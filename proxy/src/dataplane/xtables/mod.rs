@@ -20,21 +20,6 @@ pub(crate) use rules::{Chain, Edit, Jump, Rules, Table, render};
 
 use anyhow::Result;
 
-use crate::net::Family;
-
-/// Removes the chains of kube-proxy's and shunt's iptables and ipvs modes from one variant,
-/// and goes on past errors. [`Forward`]'s chains and the kubelet's stay.
-pub(crate) fn remove_proxy_chains(host: &Host, variant: Variant) -> Result<()> {
-    let tables = [Table::Nat, Table::Filter, Table::Mangle];
-    all_of(itertools::iproduct!(Family::ALL, tables).map(|(family, table)| {
-        // A look by netlink spares nodes that never ran a proxy the need for the tools.
-        if !probe::may_hold(variant, family, table, names::is_proxy_chain(table))? {
-            return Ok(());
-        }
-        host.keeper(variant, family).reconcile(&[Rules::none(table, names::is_proxy_chain(table))])
-    }))
-}
-
 /// Runs every step, then fails with the errors of all that failed.
 pub(crate) fn all_of(steps: impl IntoIterator<Item = Result<()>>) -> Result<()> {
     let errors = steps.into_iter().filter_map(Result::err);

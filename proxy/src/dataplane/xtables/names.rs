@@ -63,7 +63,12 @@ pub(crate) fn nat_jumps() -> Vec<Jump> {
 }
 
 pub(crate) fn mark_masq_chain(mark: u32) -> Chain {
-    Chain::new(MARK_MASQ).with(format_args!("-j MARK --set-xmark {mark:#x}/{mark:#x}"))
+    Chain::new(MARK_MASQ).with(mark_packet(mark))
+}
+
+/// The target that asks for masquerade.
+pub(crate) fn mark_packet(mark: u32) -> String {
+    format!("-j MARK --set-xmark {mark:#x}/{mark:#x}")
 }
 
 /// Ends a [`POSTROUTING`] chain. The mark is cleared so that a packet which passes again inside

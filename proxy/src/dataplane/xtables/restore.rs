@@ -38,7 +38,7 @@ impl<'a> Restore<'a> {
         let (_, chains, rules) = self.open.get_or_insert((table, 0, 0));
         *chains += 1;
         if let Repair::Create(chain) | Repair::Rewrite(chain) = repair {
-            *rules += chain.lines().count();
+            *rules += chain.rules();
         }
         if *chains == CHAINS_BEFORE_LISTING && self.tool.variant == Variant::Nft {
             self.send("-S\n");

@@ -3,6 +3,7 @@
 //! Rules are compared with the kernel's as text, so each must be written exactly as
 //! `iptables -S` prints it.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display, Write};
 
 use smol_str::SmolStr;
@@ -36,15 +37,21 @@ pub(crate) struct Chain {
     pub name: SmolStr,
     /// One `-A` line for each rule.
     text: String,
+    rules: usize,
 }
 
 impl Chain {
     pub(crate) fn new(name: impl Into<SmolStr>) -> Chain {
-        Chain { name: name.into(), text: String::new() }
+        Chain { name: name.into(), text: String::new(), rules: 0 }
     }
 
     pub(crate) fn push(&mut self, rule: impl Display) {
         let _infallible = writeln!(self.text, "-A {} {rule}", self.name);
+        self.rules += 1;
+    }
+
+    pub(super) fn rules(&self) -> usize {
+        self.rules
     }
 
     pub(crate) fn with(mut self, rule: impl Display) -> Chain {
@@ -143,11 +150,24 @@ pub(crate) struct Edit {
     /// Each after the new chains that it jumps to.
     pub write: Vec<Chain>,
     pub delete: Vec<SmolStr>,
+    /// The rules that the table gains.
+    pub(super) growth: i64,
 }
 
 impl Edit {
     pub(crate) fn of(table: Table) -> Edit {
-        Edit { table, write: Vec::new(), delete: Vec::new() }
+        Edit { table, write: Vec::new(), delete: Vec::new(), growth: 0 }
+    }
+
+    /// Adds what turns the chains `old` into `new`. One that is the same in both is left alone.
+    pub(crate) fn replace(&mut self, old: Vec<Chain>, new: Vec<Chain>) {
+        let rules = |chains: &[Chain]| chains.iter().map(Chain::rules).sum::<usize>() as i64;
+        self.growth += rules(&new) - rules(&old);
+        let mut old: BTreeMap<_, _> =
+            old.into_iter().map(|chain| (chain.name, chain.text)).collect();
+        let differs = |chain: &Chain| old.remove(&chain.name).is_none_or(|text| text != chain.text);
+        self.write.extend(new.into_iter().filter(differs));
+        self.delete.extend(old.into_keys());
     }
 
     pub(crate) fn is_empty(&self) -> bool {

@@ -114,12 +114,16 @@ impl<'a> Saved<'a> {
         }
     }
 
-    /// Hands out the repairs in an order that one transaction accepts.
-    pub(super) fn repairs(mut self, mut repair: impl FnMut(Repair<'_>)) {
-        (self.rules.chains)(&mut |chain| match self.owned.remove(&chain.name) {
-            None => repair(Repair::Create(chain)),
-            Some(saved) if saved == chain.lines().fold(Digest::default(), Digest::then) => {}
-            Some(_) => repair(Repair::Rewrite(chain)),
+    /// Hands out the repairs in an order that one transaction accepts, and counts the wanted rules.
+    pub(super) fn repairs(mut self, mut repair: impl FnMut(Repair<'_>)) -> usize {
+        let mut wanted = self.rules.jumps.len();
+        (self.rules.chains)(&mut |chain| {
+            wanted += chain.rules();
+            match self.owned.remove(&chain.name) {
+                None => repair(Repair::Create(chain)),
+                Some(saved) if saved == chain.lines().fold(Digest::default(), Digest::then) => {}
+                Some(_) => repair(Repair::Rewrite(chain)),
+            }
         });
         self.missing_shared.iter().for_each(|chain| repair(Repair::CreateShared(chain)));
         for (jump, standing) in self.rules.jumps.iter().zip(&self.standings) {
@@ -147,6 +151,7 @@ impl<'a> Saved<'a> {
         for (name, _) in stale.iter().filter(|(name, _)| !self.borrowed.contains(*name)) {
             repair(Repair::DeleteChain(name));
         }
+        wanted
     }
 }
 

@@ -8,10 +8,18 @@ use crate::net::Family;
 
 /// Commits `lines` to one table.
 pub(crate) fn meddle(variant: Variant, family: Family, table: &str, lines: &str) {
-    let mut restore = Command::new(variant.program(family) + "-restore");
-    let mut child = restore.args(["--wait", "--noflush"]).stdin(Stdio::piped()).spawn().unwrap();
-    write!(child.stdin.take().unwrap(), "*{table}\n{lines}\nCOMMIT\n").unwrap();
-    assert!(child.wait().unwrap().success(), "{variant} refused:\n{lines}");
+    restore(variant, family, &["--noflush"], &format!("*{table}\n{lines}\nCOMMIT\n"));
+}
+
+/// Returns what the tool printed.
+pub(crate) fn restore(variant: Variant, family: Family, options: &[&str], batch: &str) -> String {
+    let mut command = Command::new(variant.program(family) + "-restore");
+    command.arg("--wait").args(options).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut child = command.spawn().unwrap();
+    child.stdin.take().unwrap().write_all(batch.as_bytes()).unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert!(output.status.success(), "{variant} refused:\n{batch}");
+    String::from_utf8(output.stdout).unwrap()
 }
 
 /// The user-defined chains and the rules of one table, chain by chain in the order of their names.

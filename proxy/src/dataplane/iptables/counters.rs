@@ -1,0 +1,96 @@
+//! The two nfacct packet counters that kube-proxy keeps in iptables mode, and their metrics.
+
+use std::io;
+use std::sync::LazyLock;
+
+use netlink_packet_core::NLM_F_CREATE;
+use netlink_sys::protocols::NETLINK_NETFILTER;
+use prometheus_client::metrics::counter::Counter;
+
+use crate::kernel::netlink::{self, Batch, Socket};
+use crate::metrics::register;
+
+pub(super) const INVALID: &str = "ct_state_invalid_dropped_pkts";
+pub(super) const LOCALHOST: &str = "localhost_nps_accepted_pkts";
+
+const NEW_COUNTER: u16 = (libc::NFNL_SUBSYS_ACCT as u16) << 8;
+const GET_COUNTER: u16 = NEW_COUNTER | 1;
+const DELETE_COUNTER: u16 = NEW_COUNTER | 3;
+const NFACCT_NAME: u16 = 1;
+const NFACCT_PKTS: u16 = 2;
+const GET_EXTENSION: u16 = (libc::NFNL_SUBSYS_NFT_COMPAT as u16) << 8;
+const NFTA_COMPAT_NAME: u16 = 1;
+const NFTA_COMPAT_REV: u16 = 2;
+const NFTA_COMPAT_TYPE: u16 = 3;
+const HEADER: [u8; 4] = [libc::NFPROTO_IPV4 as u8, 0, 0, 0];
+
+static METRICS: LazyLock<[(&str, Counter); 2]> = LazyLock::new(|| {
+    let invalid = register(
+        "kubeproxy_iptables_ct_state_invalid_dropped_packets",
+        "Forwarded packets dropped because conntrack found them invalid",
+        Counter::default(),
+    );
+    let localhost = register(
+        "kubeproxy_iptables_localhost_nodeports_accepted_packets",
+        "Connections accepted on a NodePort of a loopback address",
+        Counter::default(),
+    );
+    [(INVALID, invalid), (LOCALHOST, localhost)]
+});
+
+/// Makes the counters, and says whether rules can use them. Many kernels lack nfacct.
+pub(super) fn create() -> bool {
+    let usable = has_nfacct_match()
+        && [INVALID, LOCALHOST].into_iter().all(|name| {
+            let _exists_already = send(NEW_COUNTER, NLM_F_CREATE, name);
+            packets(name).is_some()
+        });
+    if usable {
+        export();
+    }
+    usable
+}
+
+/// Brings the metrics up to the kernel's counts.
+pub(super) fn export() {
+    for (name, metric) in METRICS.iter() {
+        metric.inc_by(packets(name).unwrap_or(0).saturating_sub(metric.get()));
+    }
+}
+
+/// A counter that is missing or still in use is no fault: it does nothing to traffic.
+pub(crate) fn remove() {
+    for name in [INVALID, LOCALHOST] {
+        let _ = send(DELETE_COUNTER, 0, name);
+    }
+}
+
+fn has_nfacct_match() -> bool {
+    let mut request = Batch::default();
+    request.push(GET_EXTENSION, 0, &HEADER, |attributes| {
+        attributes.text(NFTA_COMPAT_NAME, "nfacct");
+        attributes.put(NFTA_COMPAT_REV, &0u32.to_be_bytes());
+        attributes.put(NFTA_COMPAT_TYPE, &0u32.to_be_bytes());
+    });
+    Socket::open(NETLINK_NETFILTER).and_then(|mut socket| socket.query(&request, |_, _| {})).is_ok()
+}
+
+fn packets(name: &str) -> Option<u64> {
+    let mut packets = None;
+    let mut socket = Socket::open(NETLINK_NETFILTER).ok()?;
+    let read = socket.query(&request(GET_COUNTER, 0, name), |_, reply| {
+        let value = netlink::attribute(reply.get(HEADER.len()..).unwrap_or_default(), NFACCT_PKTS);
+        packets = value.and_then(<[u8]>::first_chunk).map(|bytes| u64::from_be_bytes(*bytes));
+    });
+    read.ok().and(packets)
+}
+
+fn send(message: u16, flags: u16, name: &str) -> io::Result<()> {
+    Socket::open(NETLINK_NETFILTER)?.execute(&request(message, flags, name)).map(drop)
+}
+
+fn request(message: u16, flags: u16, name: &str) -> Batch {
+    let mut request = Batch::default();
+    request.push(message, flags, &HEADER, |attributes| attributes.text(NFACCT_NAME, name));
+    request
+}

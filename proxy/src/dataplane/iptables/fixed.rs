@@ -1,0 +1,109 @@
+//! The chains and jumps that are there whatever the Services are.
+
+use ipnet::IpNet;
+
+use super::counters;
+use super::dispatch::Dispatch;
+use super::layout::Options;
+use super::spelling::{FROM_NODE, count_in, from_pod, to};
+use crate::dataplane::xtables::{Chain, Jump, names};
+use crate::plan::{FamilyPlan, Masquerade};
+
+const REFUSALS: &str = "SHUNT-REFUSALS";
+
+pub(super) fn marking_chain_name(masquerade: Masquerade) -> &'static str {
+    match masquerade {
+        Masquerade::Never => "KUBE-SVC-MASQ-NEVER",
+        Masquerade::Always => "KUBE-SVC-MASQ-ALWAYS",
+        Masquerade::UnlessPod => "KUBE-SVC-MASQ-UNLESS-POD",
+        Masquerade::NodeOnly => "KUBE-SVC-MASQ-NODE-ONLY",
+    }
+}
+
+/// The nat chains that frontends and trees lead to. Each connection that is about to be
+/// translated passes one, which marks it so, and marks its packet if it needs masquerade.
+pub(super) fn marking_chains(node: &FamilyPlan, options: Options) -> Vec<Chain> {
+    use Masquerade::{Always, Never, NodeOnly, UnlessPod};
+    let mut chains = vec![names::mark_masq_chain(options.mark)];
+    for masquerade in [Never, Always, UnlessPod, NodeOnly] {
+        let mut chain = Chain::new(marking_chain_name(masquerade));
+        chain.push(names::mark_connection(options.mark));
+        if let (Always | NodeOnly, Some(range), true) =
+            (masquerade, node.localhost_node_ports, options.count)
+        {
+            let count = count_in(counters::LOCALHOST);
+            chain.push(format_args!("{}{count}-g {}", to(range), names::MARK_MASQ));
+        }
+        if let (UnlessPod | NodeOnly, Some(pods)) = (masquerade, &node.pods) {
+            chain.push(format_args!("{}-j RETURN", from_pod(pods)));
+        }
+        match masquerade {
+            Never => {}
+            Always | UnlessPod => chain.push(names::mark_packet(options.mark)),
+            NodeOnly => chain.push(format_args!("{FROM_NODE}{}", names::mark_packet(options.mark))),
+        }
+        chains.push(chain);
+    }
+    chains
+}
+
+pub(super) fn top_nat_chains(node: &FamilyPlan, options: Options) -> [Chain; 2] {
+    let translated = names::marked_connection(options.mark);
+    let hairpins = format!("{translated} -j {}", Dispatch::Hairpins.root());
+    [
+        frontends_chain(names::SERVICES, node, Dispatch::Addresses, Dispatch::NodePorts),
+        names::masquerade_marked(Chain::new(names::POSTROUTING).with(hairpins), options.mark),
+    ]
+}
+
+pub(super) fn top_filter_chains(node: &FamilyPlan, options: Options) -> [Chain; 4] {
+    let mark = options.mark;
+    let untranslated = format!("-m connmark ! --mark {mark:#x}/{mark:#x} -g {REFUSALS}");
+    // A reply that conntrack finds invalid keeps the backend's address, and the client would
+    // answer it with a reset.
+    let mut forward = Chain::new(names::FORWARD);
+    if options.drop_invalid {
+        let count = options.count.then(|| count_in(counters::INVALID).to_string());
+        forward.push(format_args!(
+            "-m conntrack --ctstate INVALID {}-j DROP",
+            count.unwrap_or_default()
+        ));
+    }
+    [
+        frontends_chain(REFUSALS, node, Dispatch::RefusedAddresses, Dispatch::RefusedNodePorts),
+        Chain::new(names::SERVICES).with(&untranslated),
+        Chain::new(names::EXTERNAL_SERVICES).with(&untranslated),
+        forward,
+    ]
+}
+
+fn frontends_chain(name: &str, node: &FamilyPlan, addresses: Dispatch, ports: Dispatch) -> Chain {
+    let mut chain = Chain::new(name).with(format_args!("-j {}", addresses.root()));
+    let own = node.node_port_addresses.iter().copied().map(IpNet::from);
+    for range in own.chain(node.localhost_node_ports) {
+        chain.push(format_args!("{}-g {}", to(range), ports.root()));
+    }
+    chain
+}
+
+pub(super) fn filter_jumps(node: &FamilyPlan) -> Vec<Jump> {
+    const NEW: &str = "-m conntrack --ctstate NEW";
+    const EXTERNAL: &str = "kubernetes externally-visible service portals";
+    let mut jumps = vec![
+        Jump::first("INPUT", NEW, EXTERNAL, names::EXTERNAL_SERVICES),
+        Jump::first("FORWARD", NEW, "kubernetes service portals", names::SERVICES),
+        Jump::first("OUTPUT", NEW, "kubernetes service portals", names::SERVICES),
+        Jump::first("FORWARD", "", "kubernetes forwarding rules", names::FORWARD),
+    ];
+    if node.localhost_node_ports.is_some() {
+        // route_localnet would open the node's loopback services to its neighbours. The kubelet
+        // writes the same three rules.
+        const GUARD: &str = "! -s 127.0.0.0/8 -d 127.0.0.0/8 \
+            -m comment --comment \"block incoming localnet connections\" \
+            -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP";
+        let to_guard = format!("-j {}", names::FIREWALL);
+        jumps.push(Jump::verbatim(names::FIREWALL, GUARD));
+        jumps.extend(["INPUT", "OUTPUT"].map(|from| Jump::verbatim(from, &to_guard)));
+    }
+    jumps
+}

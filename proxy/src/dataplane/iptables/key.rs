@@ -1,0 +1,118 @@
+//! An address, a protocol and a port as one string of hexadecimal digits, so that a prefix of it
+//! is something that one rule can match.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::RangeInclusive;
+
+use ipnet::IpNet;
+
+use crate::net::{Family, Protocol};
+use crate::plan::Frontend;
+
+const ADDRESS_DIGITS: usize = 32;
+const PROTOCOL_DIGITS: usize = 2;
+const BYTES: usize = 19;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Key([u8; BYTES]);
+
+impl Key {
+    pub(super) fn new(ip: IpAddr, protocol: Protocol, port: u16) -> Key {
+        let address = match ip {
+            IpAddr::V4(ip) => ip.to_bits().into(),
+            IpAddr::V6(ip) => ip.to_bits(),
+        };
+        let mut bytes = [0; BYTES];
+        bytes[..16].copy_from_slice(&address.to_be_bytes());
+        bytes[16] = protocol.number();
+        bytes[17..].copy_from_slice(&port.to_be_bytes());
+        Key(bytes)
+    }
+
+    pub(super) fn ip(self, family: Family) -> IpAddr {
+        let [address @ .., _, _, _] = self.0;
+        let bits = u128::from_be_bytes(address);
+        match family {
+            Family::V4 => Ipv4Addr::from_bits(bits as u32).into(),
+            Family::V6 => Ipv6Addr::from_bits(bits).into(),
+        }
+    }
+
+    fn port(self) -> u16 {
+        u16::from_be_bytes([self.0[17], self.0[18]])
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// The prefix that holds this key alone.
+    pub(super) fn whole(self) -> Prefix {
+        Prefix { first: self, digits: 2 * BYTES }
+    }
+
+    /// Replaces all but the first `digits` with those of `filler`.
+    fn filled(mut self, digits: usize, filler: u8) -> Key {
+        if digits % 2 == 1 {
+            self.0[digits / 2] = self.0[digits / 2] & 0xf0 | filler & 0x0f;
+        }
+        self.0[digits.div_ceil(2)..].fill(filler);
+        self
+    }
+}
+
+impl From<&Frontend> for Key {
+    fn from(frontend: &Frontend) -> Key {
+        Key::new(frontend.ip, frontend.protocol, frontend.port)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Prefix {
+    first: Key,
+    digits: usize,
+}
+
+impl Prefix {
+    pub(super) fn shared_by(one: Key, other: Key) -> Prefix {
+        let bytes = one.0.iter().zip(other.0).take_while(|(one, other)| **one == *other).count();
+        let half = bytes < BYTES && (one.0[bytes] ^ other.0[bytes]) < 0x10;
+        Prefix::of(one, 2 * bytes + usize::from(half))
+    }
+
+    fn of(key: Key, digits: usize) -> Prefix {
+        Prefix { first: key.filled(digits, 0), digits }
+    }
+
+    /// The sixteenth of this prefix that holds `key`.
+    pub(super) fn part_with(self, key: Key) -> Prefix {
+        Prefix::of(key, (self.digits + 1).min(2 * BYTES))
+    }
+
+    pub(super) fn keys(self) -> RangeInclusive<Key> {
+        self.first..=self.first.filled(self.digits, 0xff)
+    }
+
+    /// What no other prefix has, to name a chain by.
+    pub(super) fn identity(self) -> [u8; BYTES + 1] {
+        let mut identity = [self.digits as u8; BYTES + 1];
+        identity[..BYTES].copy_from_slice(&self.first.0);
+        identity
+    }
+
+    pub(super) fn addresses(self, family: Family) -> IpNet {
+        let host = IpNet::from(self.first.ip(family));
+        let host_bits = 4 * ADDRESS_DIGITS.saturating_sub(self.digits) as u8;
+        IpNet::new(host.addr(), host.max_prefix_len().saturating_sub(host_bits)).unwrap_or(host)
+    }
+
+    /// The protocols differ in their first digit, so no shared prefix ends inside one.
+    pub(super) fn protocol(self) -> Option<Protocol> {
+        Protocol::from_number(self.first.0[16]).filter(|_| self.digits > ADDRESS_DIGITS)
+    }
+
+    pub(super) fn ports(self) -> Option<RangeInclusive<u16>> {
+        let (first, last) = self.keys().into_inner();
+        (self.digits > ADDRESS_DIGITS + PROTOCOL_DIGITS).then(|| first.port()..=last.port())
+    }
+}

@@ -1,0 +1,154 @@
+//! Compiles one family of the plan, whole or change by change, with no I/O.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use super::dispatch::Dispatch;
+use super::key::Key;
+use super::tree::Tree;
+use super::{fixed, route};
+use crate::dataplane::xtables::{Chain, Edit, Rules, Table, names};
+use crate::net::{Family, Protocol};
+use crate::plan::{Change, FamilyPlan, Frontend, Plan, Route, RouteChange};
+
+/// What bears on the rules beside the plan.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Options {
+    pub mark: u32,
+    pub drop_invalid: bool,
+    /// The nfacct counters exist.
+    pub count: bool,
+}
+
+/// nat comes first: a frontend that gains backends is translated before it stops being refused.
+const TABLES: [Table; 2] = [Table::Nat, Table::Filter];
+
+pub(super) struct Layout {
+    family: Family,
+    node: FamilyPlan,
+    options: Options,
+    trees: [(Dispatch, Tree); 5],
+}
+
+impl Layout {
+    pub(super) fn of(plan: &Plan, family: Family, options: Options) -> Option<Layout> {
+        let node = plan.families.get(&family)?.clone();
+        let tree = |dispatch: Dispatch| match dispatch {
+            Dispatch::Hairpins => hairpin_keys(family, &plan.local_backends).collect(),
+            _ => (plan.routes_of(family))
+                .filter(|(frontend, route)| dispatch.holds(frontend, route))
+                .map(|(frontend, _)| frontend.into())
+                .collect(),
+        };
+        let trees = Dispatch::ALL.map(|dispatch| (dispatch, tree(dispatch)));
+        Some(Layout { family, node, options, trees })
+    }
+
+    /// `plan` is the one that this layout was made of, with all its edits since.
+    pub(super) fn rules<'a>(&'a self, plan: &'a Plan) -> [Rules<'a>; 2] {
+        TABLES.map(|table| Rules {
+            table,
+            owns: names::is_proxy_chain(table),
+            jumps: match table {
+                Table::Nat => names::nat_jumps(),
+                _ => fixed::filter_jumps(&self.node),
+            },
+            chains: Box::new(move |visit| self.all_chains(plan, table, visit)),
+        })
+    }
+
+    fn all_chains(&self, plan: &Plan, table: Table, visit: &mut dyn FnMut(Chain)) {
+        if table == Table::Nat {
+            fixed::marking_chains(&self.node, self.options).into_iter().for_each(&mut *visit);
+        }
+        for (frontend, route) in plan.routes_of(self.family) {
+            self.route_chains(table, frontend, route, visit);
+        }
+        for (dispatch, tree) in self.trees.iter().filter(|(of, _)| of.table() == table) {
+            tree.walk(&mut |node, branches| visit(dispatch.chain(self.family, node, branches)));
+        }
+        match table {
+            Table::Nat => {
+                fixed::top_nat_chains(&self.node, self.options).into_iter().for_each(visit)
+            }
+            _ => fixed::top_filter_chains(&self.node, self.options).into_iter().for_each(visit),
+        }
+    }
+
+    fn route_chains(
+        &self,
+        table: Table,
+        frontend: &Frontend,
+        route: &Route,
+        visit: &mut dyn FnMut(Chain),
+    ) {
+        match table {
+            Table::Nat => route::nat_chains(frontend, route, self.node.pods.as_ref(), visit),
+            _ => route::filter_chain(frontend, route, visit),
+        }
+    }
+
+    /// Takes `change` in, and returns what it does to the tables.
+    pub(super) fn edits(&mut self, change: &Change) -> [Edit; 2] {
+        let family = self.family;
+        let routes = || change.routes.iter().filter(|route| route.frontend.family() == family);
+        TABLES.map(|table| {
+            let mut edit = Edit::of(table);
+            for RouteChange { frontend, old, new } in routes() {
+                let [old, new] = [old, new].map(|route| {
+                    let mut chains = Vec::new();
+                    if let Some(route) = route {
+                        self.route_chains(table, frontend, route, &mut |chain| chains.push(chain));
+                    }
+                    chains
+                });
+                edit.replace(old, new);
+            }
+            for (dispatch, tree) in self.trees.iter_mut().filter(|(of, _)| of.table() == table) {
+                let (added, removed) = match dispatch {
+                    Dispatch::Hairpins => (
+                        hairpin_keys(family, &change.local_backends.added).collect(),
+                        hairpin_keys(family, &change.local_backends.removed).collect(),
+                    ),
+                    _ => frontend_keys(*dispatch, routes()),
+                };
+                let (mut old, mut new) = (Vec::new(), Vec::new());
+                tree.change(
+                    &added,
+                    &removed,
+                    &mut |node, branches| old.push(dispatch.chain(family, node, branches)),
+                    &mut |node, branches| new.push(dispatch.chain(family, node, branches)),
+                );
+                edit.replace(old, new);
+            }
+            edit
+        })
+    }
+}
+
+fn hairpin_keys<'a>(
+    family: Family,
+    backends: impl IntoIterator<Item = &'a IpAddr>,
+) -> impl Iterator<Item = Key> {
+    let backends = backends.into_iter().filter(move |ip| family.holds(**ip));
+    backends.map(|ip| Key::new(*ip, Protocol::Tcp, 0))
+}
+
+/// The keys that a tree gains, and those that it loses.
+fn frontend_keys<'a>(
+    dispatch: Dispatch,
+    changes: impl Iterator<Item = &'a RouteChange>,
+) -> (BTreeSet<Key>, BTreeSet<Key>) {
+    let (mut added, mut removed) = (BTreeSet::new(), BTreeSet::new());
+    for RouteChange { frontend, old, new } in changes {
+        let holds = |route: &Option<Route>| {
+            route.as_ref().is_some_and(|route| dispatch.holds(frontend, route))
+        };
+        match (holds(old), holds(new)) {
+            (false, true) => added.insert(frontend.into()),
+            (true, false) => removed.insert(frontend.into()),
+            _ => continue,
+        };
+    }
+    (added, removed)
+}

@@ -1,0 +1,260 @@
+use std::collections::BTreeSet;
+use std::net::Ipv6Addr;
+use std::num::NonZeroU32;
+
+use itertools::{Itertools, iproduct};
+use proptest::prelude::*;
+
+use super::*;
+use crate::dataplane::xtables::testing::{listing, meddle, restore};
+use crate::net::Protocol;
+use crate::plan::samples::{address, any_plan, every_kind, forward, plan_of, range, route};
+use crate::plan::{Action, Backend, Frontend, PodMatch, Route, ServicePortName};
+use crate::testing::in_new_network;
+
+fn started(variant: Variant, plan: &Plan) -> Iptables {
+    let mut dataplane = Iptables::new(&Host::default(), variant, &DataplaneSettings::default());
+    dataplane.reconcile(plan).unwrap();
+    dataplane
+}
+
+fn kernel(variant: Variant) -> Vec<Vec<String>> {
+    let tables = iproduct!(Family::ALL, ["nat", "filter"]);
+    tables.map(|(family, table)| listing(variant, family, table)).collect()
+}
+
+/// What a shunt that has just started finds wrong: it knows nothing but the kernel and the plan.
+fn fresh_drift(variant: Variant, written_by: Iptables, plan: &Plan) -> Drift {
+    let mut fresh = Iptables::new(&Host::default(), variant, &written_by.settings);
+    for (fresh, written) in fresh.families.iter_mut().zip(written_by.families) {
+        fresh.layout = written.layout;
+    }
+    fresh.drift(plan).unwrap()
+}
+
+fn with_localhost(mut plan: Plan) -> Plan {
+    let v4 = plan.families.get_mut(&Family::V4).unwrap();
+    v4.localhost_node_ports = "127.0.0.0/8".parse().ok();
+    plan
+}
+
+fn cluster_ip(family: Family, host: u16) -> Frontend {
+    Frontend { ip: address(family, 96, host), port: 80, protocol: Protocol::Tcp }
+}
+
+/// Enough frontends, ports and backends for every tree to branch.
+fn crowded() -> Plan {
+    plan_of(iproduct!(Family::ALL, 0..60u16).flat_map(|(family, id)| {
+        let action = if id % 2 == 0 { forward(family, 0..id) } else { Action::Reject };
+        let action = if id == 0 { forward(family, 0..600) } else { action };
+        let protocol = Protocol::ALL[usize::from(id % 3)];
+        let frontends = [
+            cluster_ip(family, 1000 + id * 7),
+            Frontend { port: 1 + id * 300, protocol, ..cluster_ip(family, 1) },
+            Frontend::node_port(family, 30_000 + id * 5, protocol),
+        ];
+        frontends.map(|frontend| (frontend, route("many", action.clone())))
+    }))
+}
+
+#[test]
+fn every_kind_of_route_renders() {
+    let plan = with_localhost(every_kind());
+    for family in Family::ALL {
+        let batch = render(&plan, &DataplaneSettings::default(), Some(family));
+        insta::assert_snapshot!(family.name(), batch);
+        for variant in Variant::ALL {
+            in_new_network(|| restore(variant, family, &["--test"], &batch));
+        }
+    }
+}
+
+#[test]
+fn pins_are_kept_under_kube_proxys_names() {
+    let service =
+        ServicePortName { namespace: "shop".into(), name: "cart".into(), port: "http".into() };
+    let backend = Backend { ip: [10, 244, 0, 7].into(), port: 8080 };
+    assert_eq!(spelling::pin_list(&service, Protocol::Tcp, &backend), "KUBE-SEP-VX2REXRDAUK3HYOL");
+}
+
+#[test]
+fn one_backend_of_thousands_changes_tens_of_rules() {
+    let plan =
+        |pods| plan_of([(cluster_ip(Family::V4, 1), route("big", forward(Family::V4, pods)))]);
+    let (old, new) = (plan(1..5000), plan(2..5000));
+    let options = Options { mark: 1, drop_invalid: true, count: false };
+    let mut layout = Layout::of(&old, Family::V4, options).unwrap();
+    let [nat, _] = layout.edits(&Change::between(&old, &new));
+    let rules = nat.write.iter().join("").lines().count();
+    assert!((1..80).contains(&rules), "{rules} rules");
+}
+
+#[test]
+fn split_backends_keep_even_chances() {
+    let backends = forward(Family::V4, (0..700).chain([5000]).chain(9000..9040));
+    let plan = plan_of([(cluster_ip(Family::V4, 1), route("big", backends))]);
+    let batch = render(&plan, &DataplaneSettings::default(), None);
+    let mut pending =
+        vec![(route::entry_name((&cluster_ip(Family::V4, 1)).into()).to_string(), 1.0)];
+    let mut chances = Vec::new();
+    while let Some((chain, mut left)) = pending.pop() {
+        let start = format!("-A {chain} ");
+        for rule in batch.lines().filter(|rule| rule.starts_with(&start) && !rule.contains("MASQ"))
+        {
+            let after = |option| rule.split(' ').skip_while(|word| *word != option).nth(1);
+            let chance = left * after("--probability").map_or(1.0, |text| text.parse().unwrap());
+            left -= chance;
+            match after("-g") {
+                Some(below) => pending.push((below.to_owned(), chance)),
+                None => chances.push(chance),
+            }
+        }
+    }
+    assert_eq!(chances.len(), 741);
+    assert!(chances.iter().all(|chance: &f64| (chance * 741.0 - 1.0).abs() < 1e-5));
+}
+
+#[test]
+fn the_kernel_prints_every_rule_as_it_was_written() {
+    let mut awkward = with_localhost(every_kind());
+    let compatible = Ipv6Addr::from_bits(0x0102_0304).into();
+    let route = Route {
+        allowed_sources: Some(["::/0".parse().unwrap()].into()),
+        ..route("odd", Action::Forward([Backend { ip: compatible, port: 1 }].into()))
+    };
+    awkward
+        .routes
+        .insert(Frontend { ip: compatible, port: 65_535, protocol: Protocol::Udp }, route);
+    // One chance in 4,096 is a tie at the eleventh decimal.
+    let tie = super::tests::route("tie", forward(Family::V4, (0..1).chain(4096..8191)));
+    awkward.routes.insert(cluster_ip(Family::V4, 99), tie);
+    let mut plans = vec![awkward, crowded()];
+    let links = [
+        Some(PodMatch::Link("br0".into())),
+        Some(PodMatch::LinkPrefix("veth".into())),
+        Some(PodMatch::LinkPrefix("fifteen-letters".into())),
+        None,
+    ];
+    plans.extend(links.map(|pods| {
+        let mut plan = every_kind();
+        plan.families.values_mut().for_each(|family| family.pods = pods.clone());
+        plan
+    }));
+    for variant in Variant::ALL {
+        in_new_network(|| {
+            for plan in &plans {
+                assert_eq!(fresh_drift(variant, started(variant, plan), plan), Drift::default());
+            }
+        });
+    }
+}
+
+#[test]
+fn the_deepest_layout_fits_the_kernels_jump_stack() {
+    let stairs = || (0..16).flat_map(|step| (1..4u128).map(move |digit| digit << (4 * step)));
+    let ips = || stairs().map(|bits| Ipv6Addr::from_bits(0xfd << 120 | bits).into()).sorted();
+    let backends = Action::Forward(ips().map(|ip| Backend { ip, port: 80 }).collect());
+    let route = Route {
+        allowed_sources: Some([range(Family::V6, 7, 0, 8)].into()),
+        outside: Some(Action::Drop),
+        ..route("deep", backends)
+    };
+    let frontend = |ip| Frontend { ip, port: 80, protocol: Protocol::Tcp };
+    let plan = plan_of(ips().map(|ip| (frontend(ip), route.clone())));
+    in_new_network(|| drop(started(Variant::Nft, &plan)));
+}
+
+#[test]
+fn a_restart_writes_nothing_and_a_change_keeps_pins() {
+    let sticky =
+        |pods| Route { affinity: NonZeroU32::new(600), ..route("s", forward(Family::V4, pods)) };
+    let frontend = cluster_ip(Family::V4, 1);
+    let (old, new) = (plan_of([(frontend, sticky(1..3))]), plan_of([(frontend, sticky(1..4))]));
+    let kept = &old.routes[&frontend];
+    let list = spelling::pin_list(&kept.service, Protocol::Tcp, &kept.action.backends()[0]);
+    let list = format!("/proc/thread-self/net/xt_recent/{list}");
+    for variant in Variant::ALL {
+        in_new_network(|| {
+            started(variant, &old);
+            std::fs::write(&list, "+10.7.0.1").unwrap();
+            // A rule that is written again loses its packet count.
+            let counted =
+                format!("-R {} 1 -c 7 7 {}", "KUBE-MARK-MASQ", xtables::names::mark_packet(0x4000));
+            meddle(variant, Family::V4, "nat", &counted);
+            let mut dataplane = started(variant, &old);
+            let counts = restore(
+                variant,
+                Family::V4,
+                &["--noflush"],
+                "*nat\n-v -S KUBE-MARK-MASQ\nCOMMIT\n",
+            );
+            assert!(counts.contains("-c 7 7"), "{counts}");
+
+            dataplane.apply(&Change::between(&old, &new), &new).unwrap();
+            assert!(std::fs::read_to_string(&list).unwrap().contains("10.7.0.1"));
+        });
+    }
+}
+
+#[test]
+fn any_deleted_rule_or_chain_is_found_and_repaired() {
+    let mut plan = with_localhost(plan_of([
+        (cluster_ip(Family::V4, 1), route("web", forward(Family::V4, 1..3))),
+        (cluster_ip(Family::V4, 2), route("empty", Action::Reject)),
+    ]));
+    plan.families.remove(&Family::V6);
+    at_once(iproduct!(Variant::ALL, ["nat", "filter"]), |(variant, table)| {
+        in_new_network(|| {
+            let mut dataplane = started(variant, &plan);
+            let chains = |rules: Vec<String>| BTreeSet::from_iter(rules);
+            let right = listing(variant, Family::V4, table);
+            let rules = right.iter().filter_map(|line| line.strip_prefix("-A "));
+            let damages = rules.map(|rule| format!("-D {rule}")).chain(["-F\n-X".to_owned()]);
+            for damage in damages {
+                assert_eq!(dataplane.drift(&plan).unwrap(), Drift::default());
+                meddle(variant, Family::V4, table, &damage);
+                assert!(!dataplane.drift(&plan).unwrap().is_empty(), "{variant} missed {damage}");
+                dataplane.reconcile(&plan).unwrap();
+            }
+            assert_eq!(chains(listing(variant, Family::V4, table)), chains(right));
+        });
+    });
+}
+
+/// Takes the kernel from an empty plan through `plans` and back, a change at a time.
+fn changes_equal_full_syncs(plans: &[Plan]) {
+    let empty = plan_of([]);
+    at_once(Variant::ALL, |variant| {
+        in_new_network(|| {
+            let mut dataplane = started(variant, &empty);
+            let base = kernel(variant);
+            let mut current = &empty;
+            for plan in plans {
+                dataplane.apply(&Change::between(current, plan), plan).unwrap();
+                current = plan;
+            }
+            let at_once = in_new_network(|| {
+                started(variant, current);
+                kernel(variant)
+            });
+            assert_eq!(kernel(variant), at_once);
+            dataplane.apply(&Change::between(current, &empty), &empty).unwrap();
+            assert_eq!(kernel(variant), base);
+        });
+    });
+}
+
+#[test]
+fn changes_that_reshape_the_trees_equal_a_full_sync() {
+    let thinned = |step| plan_of(crowded().routes.into_iter().step_by(step));
+    changes_equal_full_syncs(&[thinned(9), crowded(), thinned(2), thinned(3)]);
+}
+
+proptest! {
+    #![proptest_config(crate::testing::seeded(6))]
+
+    #[test]
+    fn any_changes_equal_a_full_sync(plans in prop::collection::vec(any_plan(), 2..5)) {
+        changes_equal_full_syncs(&plans);
+    }
+}
