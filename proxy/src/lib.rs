@@ -1,6 +1,9 @@
 //! shunt, a Kubernetes Service proxy. `ARCHITECTURE.md` has the map.
 
+mod cli;
 mod config;
+mod conntrack;
+mod daemon;
 mod dataplane;
 mod files;
 mod kernel;
@@ -9,5 +12,9 @@ mod logging;
 mod metrics;
 mod net;
 mod plan;
+mod source;
+mod state;
 #[cfg(test)]
 mod testing;
+
+pub use cli::run;

@@ -7,7 +7,32 @@ pub(crate) mod xtables;
 
 use anyhow::Result;
 
+use crate::config::{DataplaneSettings, Mode};
+use crate::net::Family;
 use crate::plan::{Change, Plan};
+
+/// Writes nothing yet. A node that cannot serve the mode gives an error that says what it lacks.
+pub(crate) fn open(mode: Mode, settings: &DataplaneSettings) -> Result<Box<dyn Dataplane>> {
+    match mode {
+        Mode::Iptables => iptables::open(settings),
+        Mode::Nftables => nftables::open(settings),
+        other => anyhow::bail!("this build has no {other} mode"),
+    }
+}
+
+/// What the mode would program, in the form that its own tool reads. Pure.
+pub(crate) fn render(
+    mode: Mode,
+    plan: &Plan,
+    settings: &DataplaneSettings,
+    family: Option<Family>,
+) -> String {
+    match mode {
+        Mode::Iptables => iptables::render(plan, settings, family),
+        Mode::Nftables => nftables::render(plan, settings, family),
+        other => format!("# this build has no {other} mode\n"),
+    }
+}
 
 /// One way of making the kernel carry a plan. Calls block, and come from one thread.
 ///

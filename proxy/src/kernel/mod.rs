@@ -1,4 +1,5 @@
 //! Small doors into the kernel that several parts use.
 
+pub(crate) mod addresses;
 pub(crate) mod netlink;
 pub(crate) mod sysctl;

@@ -6,8 +6,10 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use ipnet::IpNet;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
-use smol_str::SmolStr;
+use sha2::{Digest, Sha256};
+use smol_str::{SmolStr, format_smolstr};
 
 use crate::net::{Family, Protocol};
 
@@ -75,6 +77,25 @@ pub(crate) struct ServicePortName {
     pub name: SmolStr,
     /// Empty for an unnamed port.
     pub port: SmolStr,
+}
+
+impl ServicePortName {
+    pub(crate) fn new(namespace: &SmolStr, name: &SmolStr, port: &SmolStr) -> ServicePortName {
+        ServicePortName { namespace: tamed(namespace), name: tamed(name), port: tamed(port) }
+    }
+}
+
+/// The API server admits no other names, but a file may hold anything. The digest keeps apart
+/// names that differ only in what was replaced.
+fn tamed(name: &SmolStr) -> SmolStr {
+    let is_safe = |it: char| it.is_ascii_alphanumeric() || matches!(it, '-' | '.' | '_');
+    if name.len() <= 63 && name.chars().all(is_safe) {
+        return name.clone();
+    }
+    let start: String =
+        name.chars().take(46).map(|it| if is_safe(it) { it } else { '_' }).collect();
+    let digest = Sha256::digest(name.as_bytes());
+    format_smolstr!("{start}_{:02x}", digest.iter().take(8).format(""))
 }
 
 impl fmt::Display for ServicePortName {

@@ -148,7 +148,7 @@ mod tests {
         #[test]
         fn any_datagram_ends(length in 0..80u32, rest in prop::collection::vec(any::<u8>(), 0..96)) {
             let datagram = [&length.to_ne_bytes()[..], &rest].concat();
-            let read = messages(&datagram).flatten().map(|message| status(&message)).count();
+            let read = Vec::from_iter(messages(&datagram).flatten().map(|message| status(&message))).len();
             prop_assert!(read <= datagram.len() / 16);
         }
     }

@@ -1,0 +1,164 @@
+//! Which UDP flows are stale. Pure.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use itertools::Itertools;
+use rustc_hash::FxHashMap;
+
+use super::flow::Flow;
+use crate::net::{Family, Protocol};
+use crate::plan::{Backend, Backends, FamilyPlan, Frontend, Plan};
+
+/// The frontends whose flows must be looked at.
+#[derive(Debug, Default)]
+pub(super) struct Suspects {
+    pub frontends: BTreeSet<Frontend>,
+    /// All of them, and also those of Services that went while shunt was not running.
+    pub everything: bool,
+}
+
+impl Suspects {
+    pub(super) fn is_empty(&self) -> bool {
+        !self.everything && self.frontends.is_empty()
+    }
+
+    pub(super) fn absorb(&mut self, mut other: Suspects) {
+        self.frontends.append(&mut other.frontends);
+        self.everything |= other.everything;
+    }
+
+    pub(super) fn touch(&self, family: Family) -> bool {
+        self.everything || self.frontends.iter().any(|frontend| frontend.family() == family)
+    }
+
+    /// The port that all share, for which the kernel can filter.
+    pub(super) fn only_port(&self) -> Option<u16> {
+        let ports = self.frontends.iter().map(|frontend| frontend.port);
+        ports.dedup().exactly_one().ok().filter(|_| !self.everything)
+    }
+}
+
+/// The endpoints that may keep their flows, for each UDP frontend.
+#[derive(Debug, Default)]
+pub(super) struct Serving {
+    endpoints: FxHashMap<Frontend, Backends>,
+    node: BTreeMap<Family, FamilyPlan>,
+}
+
+impl Serving {
+    pub(super) fn follow_node(&mut self, plan: &Plan) {
+        self.node.clone_from(&plan.families);
+    }
+
+    pub(super) fn families(&self) -> Vec<Family> {
+        self.node.keys().copied().collect()
+    }
+
+    /// Says whether this may have made a flow stale. Only gaining endpoints cannot. A new
+    /// frontend can: what was sent to it earlier was tracked with no translation.
+    pub(super) fn set(&mut self, frontend: Frontend, new: Option<Backends>) -> bool {
+        let Some(new) = new else { return self.endpoints.remove(&frontend).is_some() };
+        let old = self.endpoints.insert(frontend, new.clone());
+        old.is_none_or(|old| {
+            (old.is_empty() && !new.is_empty())
+                || old.iter().any(|it| new.binary_search(it).is_err())
+        })
+    }
+
+    pub(super) fn is_stale(&self, flow: &Flow, suspects: &Suspects, mark: u32) -> bool {
+        let (ip, port) = (flow.destination.ip(), flow.destination.port());
+        let own = Frontend { ip, port, protocol: Protocol::Udp };
+        let answers_here = |node: &FamilyPlan| {
+            node.node_port_addresses.contains(&ip)
+                || node.localhost_node_ports.is_some_and(|range| range.contains(&ip))
+        };
+        let node_port = self.node.get(&own.family()).is_some_and(answers_here);
+        let node_port = node_port.then(|| Frontend::node_port(own.family(), port, Protocol::Udp));
+        let frontends = || std::iter::once(own).chain(node_port);
+
+        let is_named = frontends().any(|frontend| suspects.frontends.contains(&frontend));
+        let replier = Backend { ip: flow.replier.ip(), port: flow.replier.port() };
+        match frontends().find_map(|frontend| self.endpoints.get(&frontend)) {
+            Some(serving) => {
+                (is_named || suspects.everything) && serving.binary_search(&replier).is_err()
+            }
+            // With the frontend gone, a flow that was never translated is someone else's.
+            None if flow.replier == flow.destination => false,
+            None => is_named || (suspects.everything && flow.mark & mark != 0),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::samples;
+
+    const MARK: u32 = 0x4000;
+
+    fn frontend(address: &str) -> Frontend {
+        let address: std::net::SocketAddr = address.parse().unwrap();
+        Frontend { ip: address.ip(), port: address.port(), protocol: Protocol::Udp }
+    }
+
+    fn pods(numbers: &[u16]) -> Option<Backends> {
+        Some(samples::forward(Family::V4, numbers.to_vec()).backends().into())
+    }
+
+    fn flow(destination: &str, replier: &str, mark: u32) -> Flow {
+        Flow { destination: destination.parse().unwrap(), replier: replier.parse().unwrap(), mark }
+    }
+
+    fn serving() -> Serving {
+        let mut serving = Serving::default();
+        serving.follow_node(&samples::plan_of([]));
+        serving.set(frontend("10.96.0.1:53"), pods(&[1]));
+        serving.set(frontend("0.0.0.0:30053"), pods(&[1]));
+        serving
+    }
+
+    #[test]
+    fn only_a_loss_or_a_first_endpoint_calls_for_a_sweep() {
+        let (mut serving, dns) = (Serving::default(), frontend("10.96.0.1:53"));
+        let steps = [
+            (pods(&[]), true),
+            (pods(&[]), false),
+            (pods(&[1]), true),
+            (pods(&[1, 2]), false),
+            (pods(&[2, 3]), true),
+            (None, true),
+            (None, false),
+        ];
+        for (step, (endpoints, calls)) in steps.into_iter().enumerate() {
+            assert_eq!(serving.set(dns, endpoints), calls, "step {step}");
+        }
+    }
+
+    #[test]
+    fn only_the_suspects_flows_to_the_wrong_place_are_stale() {
+        let named = ["10.96.0.1:53", "0.0.0.0:30053", "10.96.0.9:53"].map(frontend);
+        let suspects = Suspects { frontends: named.into(), everything: false };
+        for (destination, replier, stale) in [
+            ("10.96.0.1:53", "10.244.0.1:8080", false),
+            ("10.96.0.1:53", "10.244.0.2:8080", true),
+            ("10.96.0.1:53", "10.244.0.1:8081", true),
+            ("10.96.0.1:53", "10.96.0.1:53", true),
+            ("10.96.0.1:54", "10.244.0.2:8080", false),
+            ("10.1.0.1:30053", "10.244.0.2:8080", true),
+            ("10.1.0.2:30053", "10.1.0.2:30053", false),
+            ("10.96.0.9:53", "10.244.0.1:8080", true),
+            ("10.96.0.9:53", "10.96.0.9:53", false),
+        ] {
+            let flow = flow(destination, replier, MARK);
+            assert_eq!(serving().is_stale(&flow, &suspects, MARK), stale, "{flow:?}");
+        }
+    }
+
+    #[test]
+    fn a_full_sweep_clears_our_orphans_and_spares_other_owners_translations() {
+        let suspects = Suspects { everything: true, ..Suspects::default() };
+        let orphan = |mark| flow("10.96.0.7:53", "10.244.0.2:8080", mark);
+        assert!(serving().is_stale(&orphan(MARK | 1), &suspects, MARK));
+        assert!(!serving().is_stale(&orphan(1), &suspects, MARK));
+    }
+}

@@ -1,0 +1,79 @@
+//! The proxy as a process. Watchers and servers share the main thread; syncs have their own, so
+//! that a slow kernel never holds up a watch or a probe.
+
+mod engine;
+mod inbox;
+mod lock;
+mod pacer;
+mod report;
+mod worker;
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::engine::Engine;
+use self::inbox::Inbox;
+pub(crate) use self::lock::Lock;
+use self::report::Report;
+use self::worker::Worker;
+use crate::config::{self, Flags, Loaded, Mode, Settings};
+use crate::source::Source;
+use crate::{dataplane, kernel};
+
+/// Runs until a signal asks it to stop. The rules stay, and carry traffic until the next start.
+pub(crate) async fn run(flags: &Flags, loaded: &Loaded) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    tokio::select! {
+        ended = proxy(flags, loaded) => return ended,
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    tracing::info!("stopping; the rules stay in place");
+    Ok(())
+}
+
+/// Writes the sysctls that need more privilege than the rules do. This is all of `--init-only`.
+pub(crate) fn prepare_node(settings: &Settings) -> Result<()> {
+    if settings.mode == Mode::Iptables && settings.policy.localhost_node_ports {
+        kernel::sysctl::ensure("net/ipv4/conf/all/route_localnet", 1)?;
+    }
+    Ok(())
+}
+
+async fn proxy(flags: &Flags, loaded: &Loaded) -> Result<()> {
+    let settings = &loaded.settings;
+    let (version, mode, node) = (env!("CARGO_PKG_VERSION"), settings.mode, &settings.node_name);
+    tracing::info!(version, %mode, %node, "starting");
+    let source = Source::open(&settings.source, &settings.node_name).await?;
+    // Held to the end of the process, since the sync thread may outlive this function.
+    std::mem::forget(tokio::task::spawn_blocking(Lock::wait).await??);
+    let dataplane = dataplane::open(settings.mode, &settings.dataplane)?;
+
+    let inbox = Arc::new(Inbox::default());
+    let engine = Engine::new(settings, dataplane, Report::default())?;
+    let mut worker = Worker::start(engine, Arc::clone(&inbox), settings.pacing)?;
+
+    let period = settings.pacing.sync_period;
+    tokio::select! {
+        Err(error) = source.follow(period, |updates| inbox.post(updates)) => return Err(error),
+        Err(error) = kernel::addresses::follow(period, |host| inbox.post_host(host)) => return Err(error),
+        error = worker.died() => return Err(error),
+        changed = config::watch(flags, loaded) => drop(changed),
+    }
+    worker.stop().await;
+    Err(start_again())
+}
+
+/// A start adopts all that it finds, so it is also the one sound way to take on new settings.
+fn start_again() -> anyhow::Error {
+    tracing::info!("the config file changed; starting again with it");
+    let mut arguments = std::env::args_os();
+    let name = arguments.next().unwrap_or_default();
+    let error = Command::new("/proc/self/exe").arg0(name).args(arguments).exec();
+    anyhow::Error::new(error).context("cannot start again")
+}

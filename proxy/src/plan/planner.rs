@@ -1,0 +1,292 @@
+//! Keeps the plan equal to the cluster, at a cost that follows what changed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use smol_str::SmolStr;
+
+use super::claims::{Claims, Seniority};
+use super::node::{Host, NodeView, Surroundings};
+use super::service::{ServicePlan, ServiceView};
+use super::{Backends, Change, Frontend, Plan, RouteChange, SetChange, Tally};
+use crate::config::Policy;
+use crate::net::{Family, Protocol};
+use crate::state::{Cluster, ObjectKey};
+
+/// What a healthCheckNodePort server reports.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct HealthCheck {
+    pub namespace: SmolStr,
+    pub name: SmolStr,
+    pub family: Family,
+    pub port: u16,
+    pub local_endpoints: usize,
+}
+
+/// All that follows from one round of planning.
+#[derive(Debug, Default)]
+pub(crate) struct Outcome {
+    pub change: Change,
+    /// `Plan::families` changed too, which `change` does not cover.
+    pub families_changed: bool,
+    /// The health checks or their addresses changed.
+    pub health_changed: bool,
+    /// The UDP frontends that were planned again, with the endpoints that may keep their flows.
+    /// `None` for a frontend that is gone.
+    pub udp: Vec<(Frontend, Option<Backends>)>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Planner {
+    policy: Policy,
+    pub(super) surroundings: Surroundings,
+    plan: Plan,
+    tally: Tally,
+    health_checks: BTreeMap<(Family, u16), HealthCheck>,
+    health_addresses: Vec<IpAddr>,
+    pub(super) services: FxHashMap<ObjectKey, Planned>,
+    pub(super) frontend_claims: Claims<Frontend>,
+    health_claims: Claims<(Family, u16)>,
+    /// How many Services have a backend at each of `Plan::local_backends`.
+    local_backend_users: FxHashMap<IpAddr, u32>,
+}
+
+#[derive(Debug)]
+pub(super) struct Planned {
+    seniority: Arc<Seniority>,
+    pub plan: ServicePlan,
+}
+
+/// What one round must look at again, once all its Services have made their claims.
+#[derive(Default)]
+struct Unsettled {
+    frontends: Vec<Frontend>,
+    health_ports: BTreeSet<(Family, u16)>,
+    local_backends: BTreeSet<IpAddr>,
+    /// Claims that were not made before: the only ones that can start a conflict.
+    new_frontends: BTreeSet<Frontend>,
+    new_health_ports: BTreeSet<(Family, u16)>,
+}
+
+impl Planner {
+    pub(crate) fn new(policy: Policy) -> Planner {
+        Planner { policy, ..Planner::default() }
+    }
+
+    pub(crate) fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    pub(crate) fn tally(&self) -> &Tally {
+        &self.tally
+    }
+
+    pub(crate) fn health_checks(&self) -> impl Iterator<Item = &HealthCheck> {
+        self.health_checks.values()
+    }
+
+    pub(crate) fn health_addresses(&self) -> &[IpAddr] {
+        &self.health_addresses
+    }
+
+    /// Plans `touched` again, or every Service if the node has changed in a way that bears on all.
+    pub(crate) fn update(
+        &mut self,
+        cluster: &Cluster,
+        host: &Host,
+        mut touched: BTreeSet<ObjectKey>,
+    ) -> Outcome {
+        let node = NodeView { policy: &self.policy, node: cluster.node(), host };
+        let mut outcome = Outcome {
+            families_changed: set(&mut self.plan.families, node.families()),
+            health_changed: set(&mut self.health_addresses, node.health_addresses()),
+            ..Outcome::default()
+        };
+        if set(&mut self.surroundings, node.surroundings()) {
+            touched.extend(cluster.services().map(|(key, _)| key.clone()));
+        }
+
+        let mut unsettled = Unsettled::default();
+        for key in touched {
+            self.replan(cluster, key, &mut unsettled, &mut outcome.warnings);
+        }
+        for frontend in &unsettled.new_frontends {
+            outcome.warnings.extend(conflict(frontend, self.frontend_claims.claimants(frontend)));
+        }
+        for claim @ (family, port) in &unsettled.new_health_ports {
+            let what = format_args!("{family} healthCheckNodePort {port}");
+            outcome.warnings.extend(conflict(what, self.health_claims.claimants(claim)));
+        }
+        unsettled.frontends.sort_unstable();
+        unsettled.frontends.dedup();
+        for frontend in unsettled.frontends {
+            self.settle_frontend(frontend, &mut outcome);
+        }
+        for port in unsettled.health_ports {
+            self.settle_health_port(port, &mut outcome);
+        }
+        for ip in unsettled.local_backends {
+            let is_used = self.local_backend_users.contains_key(&ip);
+            settle(&mut self.plan.local_backends, ip, is_used, &mut outcome.change.local_backends);
+        }
+        outcome
+    }
+
+    pub(super) fn view<'a>(
+        &'a self,
+        cluster: &'a Cluster,
+        key: &'a ObjectKey,
+    ) -> Option<ServiceView<'a>> {
+        let (service, slices) = (cluster.service(key)?, cluster.slices_of(key));
+        Some(ServiceView { key, service, slices, surroundings: &self.surroundings })
+    }
+
+    fn replan(
+        &mut self,
+        cluster: &Cluster,
+        key: ObjectKey,
+        unsettled: &mut Unsettled,
+        warnings: &mut Vec<String>,
+    ) {
+        let new = self.view(cluster, &key).map(|view| Planned {
+            seniority: Arc::new(Seniority { created: view.service.created, key: key.clone() }),
+            plan: view.plan(),
+        });
+        let old = self.services.remove(&key);
+        if let Some(old) = &old {
+            self.withdraw(old, unsettled);
+        }
+        let Some(new) = new else { return };
+        let old = old.map(|old| old.plan).unwrap_or_default();
+        if let (Some(refusal), None) = (&new.plan.refusal, &old.refusal) {
+            warnings.push(format!("Service {key}: skipped, because {refusal}"));
+        }
+        self.claim(&new, &old, unsettled);
+        self.services.insert(key, new);
+    }
+
+    fn claim(
+        &mut self,
+        Planned { seniority, plan }: &Planned,
+        old: &ServicePlan,
+        unsettled: &mut Unsettled,
+    ) {
+        self.tally.count(plan, 1);
+        for frontend in plan.offers.iter().map(|offer| offer.frontend) {
+            self.frontend_claims.claim(frontend, seniority);
+            unsettled.frontends.push(frontend);
+            let is_contested = self.frontend_claims.claimants(&frontend).nth(1).is_some();
+            if is_contested && old.offer(&frontend).is_none() {
+                unsettled.new_frontends.insert(frontend);
+            }
+        }
+        for port in plan.health.iter().map(|health| (health.family, health.port)) {
+            self.health_claims.claim(port, seniority);
+            unsettled.health_ports.insert(port);
+            if old.health.iter().all(|health| (health.family, health.port) != port) {
+                unsettled.new_health_ports.insert(port);
+            }
+        }
+        for &ip in &plan.local_backends {
+            *self.local_backend_users.entry(ip).or_default() += 1;
+            unsettled.local_backends.insert(ip);
+        }
+    }
+
+    fn withdraw(&mut self, Planned { seniority, plan }: &Planned, unsettled: &mut Unsettled) {
+        self.tally.count(plan, -1);
+        for offer in &plan.offers {
+            self.frontend_claims.withdraw(&offer.frontend, seniority);
+            unsettled.frontends.push(offer.frontend);
+        }
+        for port in plan.health.iter().map(|health| (health.family, health.port)) {
+            self.health_claims.withdraw(&port, seniority);
+            unsettled.health_ports.insert(port);
+        }
+        for ip in &plan.local_backends {
+            match self.local_backend_users.get_mut(ip) {
+                Some(users @ 2..) => *users -= 1,
+                _ => drop(self.local_backend_users.remove(ip)),
+            }
+            unsettled.local_backends.insert(*ip);
+        }
+    }
+
+    fn settle_frontend(&mut self, frontend: Frontend, outcome: &mut Outcome) {
+        let winner = self.frontend_claims.claimants(&frontend).next();
+        let offer = winner.and_then(|key| self.services.get(key)?.plan.offer(&frontend));
+        if frontend.protocol == Protocol::Udp {
+            outcome.udp.push((frontend, offer.and_then(|offer| offer.serving.clone())));
+        }
+        let new = offer.map(|offer| offer.route.clone());
+        // Also an equal route is replaced, so that the plan shares the offer's memory.
+        let old = match &new {
+            Some(route) => self.plan.routes.insert(frontend, route.clone()),
+            None => self.plan.routes.remove(&frontend),
+        };
+        if old != new {
+            let change = RouteChange { frontend, old, new };
+            self.tally.follow(&change);
+            outcome.change.routes.push(change);
+        }
+    }
+
+    fn settle_health_port(&mut self, claim: (Family, u16), outcome: &mut Outcome) {
+        let (family, port) = claim;
+        let new = self.health_claims.claimants(&claim).next().and_then(|key| {
+            let offer =
+                self.services.get(key)?.plan.health.iter().find(|it| it.family == family)?;
+            let ObjectKey { namespace, name } = key.clone();
+            Some(HealthCheck {
+                namespace,
+                name,
+                family,
+                port,
+                local_endpoints: offer.local_endpoints,
+            })
+        });
+        outcome.health_changed |= self.health_checks.get(&claim) != new.as_ref();
+        settle(&mut self.plan.health_ports, claim, new.is_some(), &mut outcome.change.health_ports);
+        match new {
+            Some(check) => self.health_checks.insert(claim, check),
+            None => self.health_checks.remove(&claim),
+        };
+    }
+}
+
+/// Says whether the value changed.
+fn set<T: PartialEq>(slot: &mut T, value: T) -> bool {
+    std::mem::replace(slot, value) != *slot
+}
+
+fn settle<T: Ord + Copy>(
+    set: &mut BTreeSet<T>,
+    member: T,
+    wanted: bool,
+    change: &mut SetChange<T>,
+) {
+    if wanted && set.insert(member) {
+        change.added.push(member);
+    } else if !wanted && set.remove(&member) {
+        change.removed.push(member);
+    }
+}
+
+fn conflict<'a>(
+    what: impl Display,
+    mut claimants: impl Iterator<Item = &'a ObjectKey>,
+) -> Option<String> {
+    const MOST_NAMED: usize = 8;
+    let winner = claimants.next()?;
+    let losers: Vec<String> = claimants.take(MOST_NAMED).map(ObjectKey::to_string).collect();
+    (!losers.is_empty()).then(|| {
+        format!(
+            "{what} goes to Service {winner}, which is older; skipped for {}",
+            losers.join(", ")
+        )
+    })
+}

@@ -1,0 +1,124 @@
+//! Which of a Service port's endpoints may take new connections, and why not the others.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Backend;
+use crate::net::Family;
+use crate::state::{Endpoint, Place, ServicePort, Slice};
+
+/// An endpoint that offers the port.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Candidate<'a> {
+    pub backend: Backend,
+    pub endpoint: &'a Endpoint,
+}
+
+/// The slices' endpoints for one port, sorted. Of duplicates the fittest stays, whatever the
+/// order of the slices: a pod that reuses a terminating one's address must get traffic.
+pub(super) fn candidates<'a>(
+    slices: &'a [Arc<Slice>],
+    family: Family,
+    port: &ServicePort,
+) -> Vec<Candidate<'a>> {
+    let mut candidates = Vec::new();
+    for slice in slices.iter().filter(|slice| slice.family == family) {
+        for target in
+            slice.ports.iter().filter(|it| it.name == port.name && it.protocol == port.protocol)
+        {
+            candidates.extend(slice.endpoints.iter().map(|endpoint| Candidate {
+                backend: Backend { ip: endpoint.ip, port: target.port },
+                endpoint,
+            }));
+        }
+    }
+    candidates.sort_unstable_by_key(|&Candidate { backend, endpoint }| {
+        let Endpoint { ready, terminating, serving, place, hints, .. } = endpoint;
+        (backend, !ready, terminating, !serving, place, hints.is_none(), hints)
+    });
+    candidates.dedup_by_key(|candidate| candidate.backend);
+    candidates
+}
+
+/// Why an endpoint takes no new connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Exclusion {
+    NotReady,
+    Terminating,
+    OtherNode,
+    OtherZone,
+    NoSuchPortName,
+}
+
+/// The test that one traffic policy puts to each endpoint of one port.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sieve<'a> {
+    only_local: bool,
+    /// No endpoint in reach is ready, so those that serve while they terminate will do.
+    last_resort: bool,
+    hint: Option<Hint<'a>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Hint<'a> {
+    ThisNode,
+    Zone(&'a str),
+}
+
+impl Hint<'_> {
+    /// `None` when the endpoint has no hint of this kind.
+    fn favours(self, endpoint: &Endpoint) -> Option<bool> {
+        let hints = endpoint.hints.as_ref()?;
+        match self {
+            Hint::ThisNode => hints.for_this_node,
+            Hint::Zone(_) if hints.zones.is_empty() => None,
+            Hint::Zone(zone) => Some(hints.zones.iter().any(|hinted| hinted == zone)),
+        }
+    }
+}
+
+impl<'a> Sieve<'a> {
+    /// Policy Cluster. A kind of hint counts only if every ready endpoint has it and one of them
+    /// is meant for us: half-written hints must not leave a node without backends.
+    pub(super) fn cluster(candidates: &[Candidate<'_>], zone: Option<&'a str>) -> Sieve<'a> {
+        let ready = || candidates.iter().map(|it| it.endpoint).filter(|endpoint| endpoint.ready);
+        let hint =
+            [Some(Hint::ThisNode), zone.map(Hint::Zone)].into_iter().flatten().find(|hint| {
+                ready().all(|endpoint| hint.favours(endpoint).is_some())
+                    && ready().any(|endpoint| hint.favours(endpoint) == Some(true))
+            });
+        Sieve { only_local: false, last_resort: ready().next().is_none(), hint }
+    }
+
+    /// Policy Local. It falls back to terminating endpoints here even when others are ready.
+    pub(super) fn local(candidates: &[Candidate<'_>]) -> Sieve<'a> {
+        let ready_here =
+            |it: &Candidate<'_>| it.endpoint.ready && it.endpoint.place == Place::ThisNode;
+        Sieve { only_local: true, last_resort: !candidates.iter().any(ready_here), hint: None }
+    }
+
+    pub(super) fn excludes(&self, endpoint: &Endpoint) -> Option<Exclusion> {
+        let draining = endpoint.serving && endpoint.terminating;
+        if !(endpoint.ready || self.last_resort && draining) {
+            return Some(if endpoint.terminating {
+                Exclusion::Terminating
+            } else {
+                Exclusion::NotReady
+            });
+        }
+        if self.only_local && endpoint.place != Place::ThisNode {
+            return Some(Exclusion::OtherNode);
+        }
+        match self.hint.filter(|hint| hint.favours(endpoint) != Some(true))? {
+            Hint::ThisNode => Some(Exclusion::OtherNode),
+            Hint::Zone(_) => Some(Exclusion::OtherZone),
+        }
+    }
+
+    pub(super) fn passing(&self, candidates: &[Candidate<'_>]) -> Vec<Backend> {
+        let passing = candidates.iter().filter(|it| self.excludes(it.endpoint).is_none());
+        passing.map(|candidate| candidate.backend).collect()
+    }
+}

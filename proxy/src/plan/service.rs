@@ -1,0 +1,245 @@
+//! The verdict table: from one Service and its slices to the routes that it asks for.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+
+use super::node::Surroundings;
+use super::select::{Sieve, candidates};
+use super::{
+    Action, Backend, Backends, Frontend, FrontendKind, Masquerade, Route, ServicePortName,
+};
+use crate::limits;
+use crate::net::{Family, Protocol};
+use crate::state::{Exposure, ObjectKey, Place, Service, ServicePort, Slice};
+
+/// What one Service asks for, before any contest with others.
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct ServicePlan {
+    /// Sorted by frontend, each once.
+    pub offers: Box<[Offer]>,
+    pub local_backends: Box<[IpAddr]>,
+    pub health: Box<[HealthOffer]>,
+    /// The limit that it is past. It then asks for nothing.
+    pub refusal: Option<Box<str>>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) struct Offer {
+    pub frontend: Frontend,
+    pub route: Route,
+    /// For UDP, the endpoints that may keep the flows they have. It may be empty.
+    pub serving: Option<Backends>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) struct HealthOffer {
+    pub family: Family,
+    pub port: u16,
+    pub local_endpoints: usize,
+}
+
+impl ServicePlan {
+    pub(super) fn offer(&self, frontend: &Frontend) -> Option<&Offer> {
+        let index = self.offers.binary_search_by_key(frontend, |offer| offer.frontend).ok()?;
+        self.offers.get(index)
+    }
+}
+
+pub(super) struct ServiceView<'a> {
+    pub key: &'a ObjectKey,
+    pub service: &'a Service,
+    pub slices: &'a [Arc<Slice>],
+    pub surroundings: &'a Surroundings,
+}
+
+static UNEXPOSED: Exposure = Exposure {
+    external_local: false,
+    external_ips: Vec::new(),
+    load_balancer_ips: Vec::new(),
+    source_ranges: Vec::new(),
+    unreadable_ranges: Vec::new(),
+    health_port: None,
+};
+
+impl ServiceView<'_> {
+    pub(super) fn plan(&self) -> ServicePlan {
+        if let Some(refusal) = self.limit_passed() {
+            return ServicePlan { refusal: Some(refusal.into()), ..ServicePlan::default() };
+        }
+        let (mut offers, mut health) = (Vec::new(), Vec::new());
+        let mut local_backends = BTreeSet::new();
+        for &cluster_ip in &self.service.cluster_ips {
+            let family = Family::of(cluster_ip);
+            if !self.surroundings.knows_pods.contains_key(&family) {
+                continue;
+            }
+            let allowed_sources = self.allowed_sources(family);
+            for port in &self.service.ports {
+                self.plan_port(
+                    cluster_ip,
+                    port,
+                    &allowed_sources,
+                    &mut offers,
+                    &mut local_backends,
+                );
+            }
+            health.extend(self.health(family));
+        }
+        // The sort is stable, so an address that is both a load balancer's and an externalIP
+        // keeps its source ranges.
+        offers.sort_by_key(|offer| offer.frontend);
+        offers.dedup_by_key(|offer| offer.frontend);
+        ServicePlan {
+            offers: offers.into(),
+            local_backends: local_backends.into_iter().collect(),
+            health: health.into(),
+            refusal: None,
+        }
+    }
+
+    pub(super) fn exposure(&self) -> &Exposure {
+        self.service.exposure.as_deref().unwrap_or(&UNEXPOSED)
+    }
+
+    fn plan_port(
+        &self,
+        cluster_ip: IpAddr,
+        port: &ServicePort,
+        allowed_sources: &Option<Arc<[IpNet]>>,
+        offers: &mut Vec<Offer>,
+        local_backends: &mut BTreeSet<IpAddr>,
+    ) {
+        let (family, exposure) = (Family::of(cluster_ip), self.exposure());
+        let candidates = candidates(self.slices, family, port);
+        let everywhere = Sieve::cluster(&candidates, self.surroundings.zone.as_deref());
+        let cluster = forward_or(everywhere.passing(&candidates), Action::Reject);
+        // A drop lets a load balancer or client try another node; a reject says that none can.
+        let local = match cluster {
+            Action::Forward(_) if self.service.internal_local || exposure.external_local => {
+                forward_or(Sieve::local(&candidates).passing(&candidates), Action::Drop)
+            }
+            _ => Action::Reject,
+        };
+        let usable = || candidates.iter().filter(|it| it.endpoint.ready || it.endpoint.serving);
+        let nearby = usable().filter(|it| it.endpoint.place != Place::OtherNode);
+        local_backends.extend(nearby.map(|candidate| candidate.backend.ip));
+        let serving: Option<Backends> =
+            (port.protocol == Protocol::Udp).then(|| usable().map(|it| it.backend).collect());
+
+        let inner = Route {
+            service: Arc::new(ServicePortName::new(
+                &self.key.namespace,
+                &self.key.name,
+                &port.name,
+            )),
+            kind: FrontendKind::ClusterIp,
+            allowed_sources: None,
+            action: if self.service.internal_local { local.clone() } else { cluster.clone() },
+            outside: None,
+            masquerade: self.cluster_ip_masquerade(family),
+            affinity: self.service.affinity,
+        };
+        let outer = |kind| Route {
+            kind,
+            outside: (exposure.external_local && local != cluster).then(|| local.clone()),
+            action: cluster.clone(),
+            masquerade: if exposure.external_local {
+                Masquerade::NodeOnly
+            } else {
+                Masquerade::Always
+            },
+            ..inner.clone()
+        };
+        let mut offer = |ip, number, route| {
+            let frontend = Frontend { ip, port: number, protocol: port.protocol };
+            offers.push(Offer { frontend, route, serving: serving.clone() });
+        };
+
+        offer(cluster_ip, port.port, inner.clone());
+        if let Some(node_port) = port.node_port {
+            offer(family.unspecified(), node_port.get(), outer(FrontendKind::NodePort));
+        }
+        for &ip in exposure.load_balancer_ips.iter().filter(|ip| family.holds(**ip)) {
+            let allowed_sources = allowed_sources.clone();
+            offer(ip, port.port, Route { allowed_sources, ..outer(FrontendKind::LoadBalancer) });
+        }
+        if !self.surroundings.ignore_external_ips {
+            for &ip in exposure.external_ips.iter().filter(|ip| family.holds(**ip)) {
+                offer(ip, port.port, outer(FrontendKind::ExternalIp));
+            }
+        }
+    }
+
+    fn cluster_ip_masquerade(&self, family: Family) -> Masquerade {
+        if self.surroundings.masquerade_all {
+            Masquerade::Always
+        } else if self.surroundings.knows_pods.get(&family) == Some(&true) {
+            Masquerade::UnlessPod
+        } else {
+            Masquerade::Never
+        }
+    }
+
+    fn allowed_sources(&self, family: Family) -> Option<Arc<[IpNet]>> {
+        let exposure = self.exposure();
+        let of_family = exposure.source_ranges.iter().filter(|range| family.holds(range.addr()));
+        let mut ranges: Vec<IpNet> = of_family.copied().collect();
+        if ranges.is_empty() && !exposure.unreadable_ranges.contains(&family) {
+            return None;
+        }
+        // Where the node holds the load balancer's address, its own traffic comes from there.
+        let primary_ips = &self.surroundings.primary_ips;
+        if ranges.iter().any(|range| primary_ips.iter().any(|ip| range.contains(ip))) {
+            let own = exposure.load_balancer_ips.iter().filter(|ip| family.holds(**ip));
+            ranges.extend(own.copied().map(IpNet::from));
+        }
+        let ranges = IpNet::aggregate(&ranges);
+        ranges.iter().all(|range| range.prefix_len() > 0).then(|| ranges.into())
+    }
+
+    /// Terminating endpoints do not count, so the load balancer leaves while they still serve.
+    fn health(&self, family: Family) -> Option<HealthOffer> {
+        let port = self.exposure().health_port?.get();
+        let slices = self.slices.iter().filter(|it| it.family == family && !it.ports.is_empty());
+        let ready_here: BTreeSet<IpAddr> = slices
+            .flat_map(|slice| &slice.endpoints)
+            .filter(|endpoint| endpoint.ready && endpoint.place == Place::ThisNode)
+            .map(|endpoint| endpoint.ip)
+            .collect();
+        Some(HealthOffer { family, port, local_endpoints: ready_here.len() })
+    }
+
+    fn limit_passed(&self) -> Option<String> {
+        let exposure = self.exposure();
+        let per_family = |family: Family| -> usize {
+            let slices = self.slices.iter().filter(|slice| slice.family == family);
+            slices.map(|slice| slice.endpoints.len()).sum()
+        };
+        let endpoints = per_family(Family::V4).max(per_family(Family::V6));
+        let node_ports = self.service.ports.iter().filter(|port| port.node_port.is_some()).count();
+        let families = self.service.cluster_ips.len();
+        let addresses = families + exposure.external_ips.len() + exposure.load_balancer_ips.len();
+        let frontends = addresses.saturating_mul(self.service.ports.len()) + families * node_ports;
+        let ranges = exposure.source_ranges.len();
+        [
+            (endpoints, limits::ENDPOINTS_PER_SERVICE, "endpoints"),
+            (ranges, limits::SOURCE_RANGES, "source ranges"),
+            (frontends, limits::FRONTENDS_PER_SERVICE, "frontends"),
+            (
+                frontends.saturating_mul(endpoints + ranges),
+                limits::ENTRIES_PER_SERVICE,
+                "pairs of frontend and endpoint or source range",
+            ),
+        ]
+        .into_iter()
+        .find(|(count, limit, _)| count > limit)
+        .map(|(count, limit, what)| format!("its {count} {what} are over the limit of {limit}"))
+    }
+}
+
+fn forward_or(backends: Vec<Backend>, otherwise: Action) -> Action {
+    if backends.is_empty() { otherwise } else { Action::Forward(backends.into()) }
+}

@@ -1,0 +1,232 @@
+//! Reads the objects of a list or a watch off a response as they arrive, so that the memory
+//! needed is that of one object rather than of the whole list.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use bytes::{Buf, Bytes, BytesMut};
+use futures::StreamExt;
+use futures::stream::BoxStream;
+use prost::Message;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+
+use crate::limits;
+use crate::source::wire;
+
+pub(super) const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
+pub(super) const JSON: &str = "application/json";
+/// Stands before each protobuf object's envelope.
+const MAGIC: &[u8] = b"k8s\0";
+
+pub(super) trait Decode: Message + Default + DeserializeOwned {}
+impl<T: Message + Default + DeserializeOwned> Decode for T {}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the API server has been silent for {0:?}")]
+pub(super) struct Silence(pub Duration);
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Event<T> {
+    Stored(T),
+    Deleted(T),
+    Bookmark(T),
+    Error(wire::Status),
+}
+
+#[derive(Message)]
+struct Envelope {
+    #[prost(bytes = "bytes", tag = "2")]
+    raw: Bytes,
+}
+
+#[derive(Message)]
+struct ProtobufEvent {
+    #[prost(string, tag = "1")]
+    kind: String,
+    #[prost(message, required, tag = "2")]
+    object: Embedded,
+}
+
+#[derive(Message)]
+struct Embedded {
+    #[prost(bytes = "bytes", tag = "1")]
+    raw: Bytes,
+}
+
+#[derive(Deserialize)]
+struct JsonEvent<'a> {
+    r#type: &'a str,
+    #[serde(borrow)]
+    object: &'a RawValue,
+}
+
+#[derive(Deserialize)]
+struct JsonList<'a> {
+    metadata: wire::ListMeta,
+    #[serde(borrow, deserialize_with = "wire::null_as_empty")]
+    items: Vec<&'a RawValue>,
+}
+
+/// One encoded object.
+enum Encoded<'a> {
+    Protobuf(Bytes),
+    Json(&'a [u8]),
+}
+
+impl Encoded<'_> {
+    fn decode<T: Decode>(self) -> Result<T> {
+        match self {
+            Encoded::Protobuf(bytes) => {
+                ensure!(bytes.starts_with(MAGIC), "an object lacks its protobuf prefix");
+                Ok(T::decode(Envelope::decode(bytes.slice(MAGIC.len()..))?.raw)?)
+            }
+            Encoded::Json(text) => Ok(serde_json::from_slice(text)?),
+        }
+    }
+
+    fn into_event<T: Decode>(self, kind: &str) -> Result<Event<T>> {
+        Ok(match kind {
+            "ADDED" | "MODIFIED" => Event::Stored(self.decode()?),
+            "DELETED" => Event::Deleted(self.decode()?),
+            "BOOKMARK" => Event::Bookmark(self.decode()?),
+            "ERROR" => Event::Error(self.decode()?),
+            other => bail!("unknown watch event {other:?}"),
+        })
+    }
+}
+
+pub(super) struct Body {
+    chunks: BoxStream<'static, Result<Bytes>>,
+    is_protobuf: bool,
+    patience: Duration,
+    unread: BytesMut,
+    position: usize,
+}
+
+impl Body {
+    pub(super) fn new(
+        chunks: BoxStream<'static, Result<Bytes>>,
+        is_protobuf: bool,
+        patience: Duration,
+    ) -> Body {
+        Body { chunks, is_protobuf, patience, unread: BytesMut::new(), position: 0 }
+    }
+
+    /// The reason that an error response gives.
+    pub(super) async fn status(mut self) -> Result<wire::Status> {
+        let bytes = self.rest(limits::OBJECT_BYTES).await?;
+        if self.is_protobuf { Encoded::Protobuf(bytes) } else { Encoded::Json(&bytes) }.decode()
+    }
+
+    /// Hands each item to `visit`, and returns the list's resource version. A list that was cut
+    /// short is an error, since what it lacks would be taken for deleted.
+    pub(super) async fn list<T: Decode>(mut self, mut visit: impl FnMut(T)) -> Result<String> {
+        if !self.is_protobuf {
+            let text = self.rest(usize::MAX).await?;
+            let list: JsonList<'_> = serde_json::from_slice(&text)?;
+            for item in list.items {
+                visit(serde_json::from_str(item.get())?);
+            }
+            return Ok(list.metadata.resource_version);
+        }
+        ensure!(self.take(MAGIC.len()).await? == MAGIC, "the list lacks its protobuf prefix");
+        // The envelope's second field is the list, whose first is its metadata and second its items.
+        let end = loop {
+            match self.field().await? {
+                (2, length) => break self.position.saturating_add(length),
+                (_, length) => drop(self.take(length).await?),
+            }
+        };
+        let mut meta = wire::ListMeta::default();
+        while self.position < end {
+            let (number, length) = self.field().await?;
+            let value = self.take(length).await?;
+            match number {
+                1 => meta.merge(value)?,
+                2 => visit(T::decode(value)?),
+                _ => {}
+            }
+        }
+        // Reading to the end frees the connection for the watch.
+        self.rest(limits::OBJECT_BYTES).await?;
+        Ok(meta.resource_version)
+    }
+
+    /// The next event of a watch. `None` when the server has ended it.
+    pub(super) async fn event<T: Decode>(&mut self) -> Result<Option<Event<T>>> {
+        if self.unread.is_empty() && !self.fill().await? {
+            return Ok(None);
+        }
+        if self.is_protobuf {
+            let length = self.take(4).await?.get_u32();
+            let event = ProtobufEvent::decode(self.take(length as usize).await?)?;
+            Encoded::Protobuf(event.object.raw).into_event(&event.kind).map(Some)
+        } else {
+            let line = self.line().await?;
+            let event: JsonEvent<'_> = serde_json::from_slice(&line)?;
+            Encoded::Json(event.object.get().as_bytes()).into_event(event.r#type).map(Some)
+        }
+    }
+
+    /// The number and length of the next protobuf field. Those of a list all have a length.
+    async fn field(&mut self) -> Result<(u64, usize)> {
+        let key = self.varint().await?;
+        ensure!(key & 7 == 2, "the list has a field of an unknown form");
+        Ok((key >> 3, usize::try_from(self.varint().await?)?))
+    }
+
+    async fn varint(&mut self) -> Result<u64> {
+        let mut bytes = self.through(|byte| byte < 0x80).await?;
+        Ok(prost::encoding::decode_varint(&mut bytes)?)
+    }
+
+    async fn line(&mut self) -> Result<Bytes> {
+        self.through(|byte| byte == b'\n').await
+    }
+
+    async fn through(&mut self, is_last: impl Fn(u8) -> bool) -> Result<Bytes> {
+        let mut searched = 0;
+        loop {
+            if let Some(found) = self.unread[searched..].iter().position(|byte| is_last(*byte)) {
+                return self.take(searched + found + 1).await;
+            }
+            searched = self.unread.len();
+            self.await_length(searched + 1).await?;
+        }
+    }
+
+    async fn take(&mut self, length: usize) -> Result<Bytes> {
+        self.await_length(length).await?;
+        self.position += length;
+        Ok(self.unread.split_to(length).freeze())
+    }
+
+    async fn await_length(&mut self, length: usize) -> Result<()> {
+        ensure!(
+            length <= limits::OBJECT_BYTES,
+            "an object is over the limit of {} bytes",
+            limits::OBJECT_BYTES
+        );
+        while self.unread.len() < length {
+            ensure!(self.fill().await?, "the response ended early");
+        }
+        Ok(())
+    }
+
+    async fn rest(&mut self, most: usize) -> Result<Bytes> {
+        while self.fill().await? {
+            ensure!(self.unread.len() <= most, "the response is over the limit of {most} bytes");
+        }
+        Ok(self.unread.split().freeze())
+    }
+
+    /// False at the end of the response.
+    async fn fill(&mut self) -> Result<bool> {
+        let next = tokio::time::timeout(self.patience, self.chunks.next()).await;
+        let Some(chunk) = next.map_err(|_| Silence(self.patience))? else { return Ok(false) };
+        self.unread.extend_from_slice(&chunk.context("the connection broke")?);
+        Ok(true)
+    }
+}

@@ -1,0 +1,132 @@
+//! The API server as a source.
+
+mod body;
+mod watch;
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use smol_str::SmolStr;
+
+use self::watch::Collection;
+use super::convert::{HEADLESS_LABEL, PROXY_NAME_LABEL};
+use super::wire;
+use crate::config::SourceSettings;
+use crate::state::{Node, Pending, Updates};
+
+/// How long a command waits for a server that has gone silent.
+const COMMAND_PATIENCE: Duration = Duration::from_secs(15);
+
+pub(crate) struct Api {
+    client: kube::Client,
+    node_name: SmolStr,
+    json_only: bool,
+}
+
+impl Api {
+    pub(super) async fn open(settings: &SourceSettings, node_name: &SmolStr) -> Result<Api> {
+        let master = settings.master.as_deref().map(str::parse::<http::Uri>).transpose();
+        let master = master.context("--master is not a URL")?;
+        let mut config = match (&settings.kubeconfig, &master) {
+            (Some(path), _) => {
+                let cannot_use = || format!("cannot use the kubeconfig {}", path.display());
+                // A parser's message quotes the file, which holds the credentials.
+                let file = Kubeconfig::read_from(path).map_err(|error| match error {
+                    kube::config::KubeconfigError::Parse(_) => {
+                        anyhow::anyhow!("it is not a kubeconfig in YAML or JSON")
+                    }
+                    other => other.into(),
+                });
+                kube::Config::from_custom_kubeconfig(
+                    file.with_context(cannot_use)?,
+                    &KubeConfigOptions::default(),
+                )
+                .await
+                .with_context(cannot_use)?
+            }
+            (None, Some(master)) => kube::Config::new(master.clone()),
+            (None, None) => kube::Config::incluster()
+                .context("not in a cluster, and given neither --kubeconfig nor --manifests")?,
+        };
+        config.cluster_url = master.unwrap_or(config.cluster_url);
+        // The watches retry by themselves, and say so.
+        config.default_retry = false;
+        // After a first sync the server may be reachable through a Service where it was not
+        // before, and only a new connection finds that out.
+        config.connect_timeout = Some(Duration::from_secs(10));
+        let client = kube::Client::try_from(config).context("cannot make an API client")?;
+        Ok(Api { client, node_name: node_name.clone(), json_only: settings.json_only })
+    }
+
+    pub(super) fn client(&self) -> kube::Client {
+        self.client.clone()
+    }
+
+    /// With the Services that are not ours too, since a command may have to say why they are not.
+    pub(super) async fn snapshot(&self) -> Result<Updates> {
+        let services = Collection { labels: None, fields: None, ..self.services(COMMAND_PATIENCE) };
+        let (slices, node) = (self.slices(COMMAND_PATIENCE), self.node(COMMAND_PATIENCE));
+        let (services, slices, node) = futures::try_join!(
+            services.snapshot::<wire::Service>(),
+            slices.snapshot::<wire::EndpointSlice>(),
+            node.snapshot::<wire::Node>(),
+        )?;
+        Ok(Updates { services, slices, node: Some(only(node)) })
+    }
+
+    pub(super) async fn follow(
+        &self,
+        sync_period: Duration,
+        post: &impl Fn(Updates),
+    ) -> Infallible {
+        // The server sends a bookmark each minute, so at the default period of 30 s a healthy
+        // watch is never this quiet. If it is, all that is lost is a connection.
+        let patience =
+            sync_period.mul_f32(2.5).clamp(Duration::from_secs(5), Duration::from_secs(75));
+        let (services, slices, node) =
+            (self.services(patience), self.slices(patience), self.node(patience));
+        let (never, ..) = futures::join!(
+            services.follow::<wire::Service>(|services| post(Updates {
+                services,
+                ..Updates::default()
+            })),
+            slices.follow::<wire::EndpointSlice>(|slices| post(Updates {
+                slices,
+                ..Updates::default()
+            })),
+            node.follow::<wire::Node>(|node| post(Updates {
+                node: Some(only(node)),
+                ..Updates::default()
+            })),
+        );
+        never
+    }
+
+    fn services(&self, patience: Duration) -> Collection<'_> {
+        Collection {
+            labels: Some(format!("!{PROXY_NAME_LABEL}")),
+            fields: Some("spec.clusterIP!=None".into()),
+            ..Collection::at(self, "/api/v1/services", patience)
+        }
+    }
+
+    fn slices(&self, patience: Duration) -> Collection<'_> {
+        Collection {
+            labels: Some(format!("!{HEADLESS_LABEL}")),
+            ..Collection::at(self, "/apis/discovery.k8s.io/v1/endpointslices", patience)
+        }
+    }
+
+    fn node(&self, patience: Duration) -> Collection<'_> {
+        Collection {
+            fields: Some(format!("metadata.name={}", self.node_name)),
+            ..Collection::at(self, "/api/v1/nodes", patience)
+        }
+    }
+}
+
+fn only(nodes: Pending<Node>) -> Option<Node> {
+    nodes.objects.into_values().flatten().next().map(std::sync::Arc::unwrap_or_clone)
+}

@@ -1,0 +1,34 @@
+//! From Kubernetes' objects to our slim ones. A value that cannot be programmed is left out and
+//! named among the object's problems; the rest of the object stands.
+
+mod node;
+mod service;
+mod slice;
+mod values;
+
+pub(super) use slice::endpoints_as_slices;
+pub(super) use values::reads_as;
+
+use super::wire;
+use crate::state::ObjectKey;
+
+pub(super) const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";
+pub(super) const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
+
+/// A kind of object that shunt reads.
+pub(super) trait Object {
+    type Slim;
+
+    fn meta(&self) -> &wire::Meta;
+
+    /// `None` for an object that means nothing to the proxy on this node.
+    fn slim(&self, node_name: &str) -> Option<Self::Slim>;
+
+    fn key(&self) -> ObjectKey {
+        let namespace = match self.meta().namespace.trim() {
+            "" => "default",
+            namespace => namespace,
+        };
+        ObjectKey { namespace: namespace.into(), name: self.meta().name.trim().into() }
+    }
+}

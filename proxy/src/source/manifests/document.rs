@@ -1,0 +1,163 @@
+//! Reads one manifest file: any number of YAML or JSON documents, each an object or a `List`.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use serde::de::{DeserializeOwned, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::{Map, Value};
+
+use crate::source::convert::{Object, endpoints_as_slices, reads_as};
+use crate::source::wire;
+use crate::state::{Node, ObjectKey, Service, Slice};
+use crate::{files, limits};
+
+#[derive(Debug, Default, PartialEq)]
+pub(in crate::source) struct Objects {
+    pub services: Vec<(ObjectKey, Arc<Service>)>,
+    pub slices: Vec<(ObjectKey, Arc<Slice>)>,
+    pub node: Option<Node>,
+}
+
+pub(super) fn read(path: &Path, node_name: &str) -> Result<Objects> {
+    let text = files::read_text(path, limits::MANIFEST_BYTES)?;
+    let is_json = path.extension().is_some_and(|it| it.eq_ignore_ascii_case("json"));
+    let objects = if is_json { from_json(&text, node_name) } else { from_yaml(&text, node_name) };
+    objects.with_context(|| format!("cannot parse {}", path.display()))
+}
+
+/// YAML would read one JSON document too, but not several in a row, nor as quickly.
+fn from_json(text: &str, node_name: &str) -> Result<Objects> {
+    Ok(collect(serde_json::Deserializer::from_str(text).into_iter(), node_name)?)
+}
+
+pub(in crate::source) fn from_yaml(text: &str, node_name: &str) -> Result<Objects> {
+    let mut bytes = text.as_bytes();
+    Ok(collect(serde_saphyr::read_with_options(&mut bytes, files::yaml_options()), node_name)?)
+}
+
+fn collect<E>(
+    documents: impl Iterator<Item = Result<Document, E>>,
+    node_name: &str,
+) -> Result<Objects, E> {
+    fn slim<T: Object>(object: &T, node_name: &str) -> Option<(ObjectKey, Arc<T::Slim>)> {
+        Some((object.key(), Arc::new(object.slim(node_name)?)))
+    }
+    let mut objects = Objects::default();
+    for document in documents {
+        for found in document?.0 {
+            match found {
+                Found::Service(it) => objects.services.extend(slim(&*it, node_name)),
+                Found::Slice(it) => objects.slices.extend(slim(&*it, node_name)),
+                Found::Node(it) => objects.node = it.slim(node_name).or(objects.node),
+            }
+        }
+    }
+    Ok(objects)
+}
+
+enum Found {
+    Service(Box<wire::Service>),
+    Slice(Box<wire::EndpointSlice>),
+    Node(Box<wire::Node>),
+}
+
+/// The objects of one document that concern us.
+struct Document(Vec<Found>);
+
+impl<'de> Deserialize<'de> for Document {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Document, D::Error> {
+        deserializer.deserialize_any(DocumentVisitor).map(Document)
+    }
+}
+
+/// `kind` may come after the fields whose shape it decides, so an object is held as a tree until
+/// its end. A `List` is not: its items are taken one by one.
+struct DocumentVisitor;
+
+impl<'de> Visitor<'de> for DocumentVisitor {
+    type Value = Vec<Found>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a Kubernetes object or a list of them")
+    }
+
+    fn visit_unit<E>(self) -> Result<Vec<Found>, E> {
+        Ok(Vec::new())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Vec<Found>, A::Error> {
+        let mut found = Vec::new();
+        while let Some(Document(item)) = items.next_element()? {
+            found.extend(item);
+        }
+        Ok(found)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Vec<Found>, A::Error> {
+        let (mut fields, mut items) = (Map::new(), None);
+        while let Some(key) = map.next_key::<String>()? {
+            match key.as_str() {
+                "items" => items = Some(map.next_value::<Document>()?.0),
+                "apiVersion" | "kind" | "metadata" | "spec" | "status" | "addressType"
+                | "endpoints" | "ports" | "subsets" => drop(fields.insert(key, map.next_value()?)),
+                _ => drop(map.next_value::<IgnoredAny>()?),
+            }
+        }
+        items.map_or_else(|| interpret(Value::Object(fields)).map_err(A::Error::custom), Ok)
+    }
+}
+
+fn interpret(mut object: Value) -> Result<Vec<Found>, String> {
+    drop_nulls(&mut object);
+    let name = &object["metadata"]["name"];
+    let Some(kind) = object["kind"].as_str() else {
+        return if name.is_null() {
+            Ok(Vec::new())
+        } else {
+            Err(format!("the object {name} has no kind"))
+        };
+    };
+    // Other groups have kinds of the same names, such as Knative's Service.
+    let group = object["apiVersion"].as_str().and_then(|version| version.split_once('/'));
+    let is = |wanted_group, wanted_kind| {
+        reads_as(kind, wanted_kind) && group.is_none_or(|(group, _)| reads_as(group, wanted_group))
+    };
+    let slice = |slice| Found::Slice(Box::new(slice));
+    Ok(if is("", "Service") {
+        vec![Found::Service(typed(&object, "Service")?)]
+    } else if is("discovery.k8s.io", "EndpointSlice") {
+        vec![slice(typed(&object, "EndpointSlice")?)]
+    } else if is("", "Endpoints") {
+        endpoints_as_slices(typed(&object, "Endpoints")?).into_iter().map(slice).collect()
+    } else if is("", "Node") {
+        vec![Found::Node(typed(&object, "Node")?)]
+    } else {
+        Vec::new()
+    })
+}
+
+fn typed<T: DeserializeOwned>(object: &Value, kind: &str) -> Result<T, String> {
+    match &object["metadata"]["name"] {
+        Value::Null => Err(format!("a {kind} has no metadata.name")),
+        name => serde_path_to_error::deserialize(object)
+            .map_err(|error| format!("{kind} {name}: {error}")),
+    }
+}
+
+/// To Kubernetes a null field is an absent one, except that a label may be there with no value.
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        Value::Object(fields) => {
+            if let Some(Value::Object(labels)) = fields.get_mut("labels") {
+                labels.values_mut().filter(|it| it.is_null()).for_each(|it| *it = "".into());
+            }
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(drop_nulls);
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,63 @@
+//! Where objects come from: an API server or files. Only this part knows Kubernetes' API types.
+
+mod api;
+mod convert;
+mod manifests;
+mod wire;
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::Result;
+use smol_str::SmolStr;
+
+use crate::config::SourceSettings;
+use crate::state::Updates;
+
+pub(crate) enum Source {
+    Api(api::Api),
+    Manifests(manifests::Manifests),
+}
+
+impl Source {
+    /// Checks the settings and reads credentials. It sends nothing yet.
+    pub(crate) async fn open(settings: &SourceSettings, node_name: &SmolStr) -> Result<Source> {
+        Ok(match &settings.manifests {
+            Some(path) => Source::Manifests(manifests::Manifests::open(path, node_name)?),
+            None => Source::Api(api::Api::open(settings, node_name).await?),
+        })
+    }
+
+    pub(crate) fn client(&self) -> Option<kube::Client> {
+        match self {
+            Source::Api(api) => Some(api.client()),
+            Source::Manifests(_) => None,
+        }
+    }
+
+    /// Reads everything once.
+    pub(crate) async fn snapshot(&mut self) -> Result<Updates> {
+        match self {
+            Source::Api(api) => api.snapshot().await,
+            Source::Manifests(manifests) => manifests.snapshot(),
+        }
+    }
+
+    /// Posts the first lists and then every change, through any outage. `post` must not block.
+    pub(crate) async fn follow(
+        self,
+        sync_period: Duration,
+        post: impl Fn(Updates),
+    ) -> Result<Infallible> {
+        match self {
+            Source::Api(api) => Ok(api.follow(sync_period, &post).await),
+            Source::Manifests(manifests) => manifests.follow(&post).await,
+        }
+    }
+}
+
+/// The objects in a manifest's text, as the node `node-a` sees them.
+#[cfg(test)]
+pub(crate) fn from_yaml(text: &str) -> Updates {
+    manifests::lists(&[&manifests::from_yaml(text, "node-a").unwrap()])
+}

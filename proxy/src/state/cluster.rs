@@ -1,0 +1,160 @@
+//! The store of objects.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use rustc_hash::FxHashMap;
+
+use super::{Node, ObjectKey, Service, Slice, Updates};
+use crate::limits;
+
+#[derive(Debug, Default)]
+pub(crate) struct Cluster {
+    services: FxHashMap<ObjectKey, Arc<Service>>,
+    slices: FxHashMap<ObjectKey, Arc<Slice>>,
+    /// By Service, whether or not that has arrived.
+    slices_of: FxHashMap<ObjectKey, Vec<Arc<Slice>>>,
+    /// The last one seen. Routing goes on as before when the Node is deleted.
+    node: Node,
+    services_listed: bool,
+    slices_listed: bool,
+    node_listed: bool,
+    objects_with_problems: usize,
+}
+
+/// What an update really changed.
+#[derive(Debug, Default)]
+pub(crate) struct Touched {
+    /// The Services that changed, or whose slices did.
+    pub services: BTreeSet<ObjectKey>,
+    /// The new trigger times among the slices.
+    pub triggers: Vec<Timestamp>,
+    /// One for each object whose problems are new.
+    pub warnings: Vec<String>,
+}
+
+impl Cluster {
+    /// Whether the first list of every kind has arrived. Before that, absence means nothing.
+    pub(crate) fn is_complete(&self) -> bool {
+        self.services_listed && self.slices_listed && self.node_listed
+    }
+
+    pub(crate) fn node(&self) -> &Node {
+        &self.node
+    }
+
+    pub(crate) fn service(&self, key: &ObjectKey) -> Option<&Service> {
+        self.services.get(key).map(Arc::as_ref)
+    }
+
+    pub(crate) fn services(&self) -> impl Iterator<Item = (&ObjectKey, &Service)> {
+        self.services.iter().map(|(key, service)| (key, service.as_ref()))
+    }
+
+    pub(crate) fn slices_of(&self, service: &ObjectKey) -> &[Arc<Slice>] {
+        self.slices_of.get(service).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn objects_with_problems(&self) -> usize {
+        self.objects_with_problems
+    }
+
+    pub(crate) fn update(&mut self, updates: Updates) -> Touched {
+        let mut touched = Touched::default();
+        self.services_listed |= updates.services.is_complete_list;
+        self.slices_listed |= updates.slices.is_complete_list;
+        self.node_listed |= updates.node.is_some();
+        if let Some(Some(node)) = updates.node {
+            self.node = node;
+        }
+
+        let mut services = Vec::from_iter(updates.services.against(self.services.keys()));
+        // Deletions first and then by age, so that the limit refuses the newest.
+        services.sort_unstable_by_key(|(_, service)| service.as_ref().map(|new| new.created));
+        let mut refused = Vec::new();
+        for (key, service) in services {
+            let is_full = self.services.len() >= limits::SERVICES;
+            if is_full && service.is_some() && !self.services.contains_key(&key) {
+                refused.push(key);
+            } else {
+                self.set_service(key, service, &mut touched);
+            }
+        }
+        if let Some(first) = refused.first() {
+            touched.warnings.push(format!(
+                "skipped {} Services, among them {first}: over the limit of {} Services",
+                refused.len(),
+                limits::SERVICES
+            ));
+        }
+
+        for (key, slice) in updates.slices.against(self.slices.keys()) {
+            self.set_slice(key, slice, &mut touched);
+        }
+        touched
+    }
+
+    fn set_service(&mut self, key: ObjectKey, new: Option<Arc<Service>>, touched: &mut Touched) {
+        if self.services.get(&key) == new.as_ref() {
+            return;
+        }
+        let old = replace(&mut self.services, &key, new.clone());
+        let [old, new] = [&old, &new].map(|it| it.as_ref().map_or(&[][..], |it| &it.problems));
+        self.note_problems("Service", &key, old, new, touched);
+        touched.services.insert(key);
+    }
+
+    fn set_slice(&mut self, key: ObjectKey, new: Option<Arc<Slice>>, touched: &mut Touched) {
+        if self.slices.get(&key) == new.as_ref() {
+            return;
+        }
+        let old = replace(&mut self.slices, &key, new.clone());
+        let owner = |slice: &Slice| ObjectKey {
+            namespace: key.namespace.clone(),
+            name: slice.service.clone(),
+        };
+        if let Some(old) = &old {
+            let service = owner(old);
+            if let Some(slices) = self.slices_of.get_mut(&service) {
+                slices.retain(|slice| !Arc::ptr_eq(slice, old));
+                if slices.is_empty() {
+                    self.slices_of.remove(&service);
+                }
+            }
+            touched.services.insert(service);
+        }
+        if let Some(new) = &new {
+            let service = owner(new);
+            self.slices_of.entry(service.clone()).or_default().push(Arc::clone(new));
+            touched.services.insert(service);
+            if old.as_ref().is_none_or(|old| old.triggered != new.triggered) {
+                touched.triggers.extend(new.triggered);
+            }
+        }
+        let [old, new] = [&old, &new].map(|it| it.as_ref().map_or(&[][..], |it| &it.problems));
+        self.note_problems("EndpointSlice", &key, old, new, touched);
+    }
+
+    fn note_problems(
+        &mut self,
+        kind: &str,
+        key: &ObjectKey,
+        old: &[String],
+        new: &[String],
+        touched: &mut Touched,
+    ) {
+        self.objects_with_problems += usize::from(!new.is_empty());
+        self.objects_with_problems -= usize::from(!old.is_empty());
+        if !new.is_empty() && old != new {
+            touched.warnings.push(format!("{kind} {key}: skipped {}", new.join("; ")));
+        }
+    }
+}
+
+fn replace<T>(map: &mut FxHashMap<ObjectKey, T>, key: &ObjectKey, new: Option<T>) -> Option<T> {
+    match new {
+        Some(new) => map.insert(key.clone(), new),
+        None => map.remove(key),
+    }
+}

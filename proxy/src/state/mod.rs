@@ -1,0 +1,9 @@
+//! What shunt remembers of the cluster: slim objects, and which Services an update touched.
+
+mod cluster;
+mod objects;
+mod updates;
+
+pub(crate) use cluster::Cluster;
+pub(crate) use objects::*;
+pub(crate) use updates::{Pending, Updates};

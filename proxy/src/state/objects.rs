@@ -1,0 +1,128 @@
+//! Our own forms of Service, EndpointSlice and Node. They hold checked values, and only those
+//! that routing needs: memory at scale is decided here.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::num::{NonZeroU16, NonZeroU32};
+
+use ipnet::IpNet;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+use crate::net::{Family, Protocol};
+
+/// The name of an object. It is whatever the source said, so it prints escaped.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct ObjectKey {
+    pub namespace: SmolStr,
+    pub name: SmolStr,
+}
+
+impl fmt::Display for ObjectKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace.escape_debug(), self.name.escape_debug())
+    }
+}
+
+/// The values of an object that had to be skipped, each in a few words.
+pub(crate) type Problems = Box<[String]>;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Service {
+    /// Seconds since the epoch. The older Service wins a contested frontend.
+    pub created: i64,
+    /// Set for a Service that is by design not ours to proxy. It then has no addresses.
+    pub unproxied: Option<Unproxied>,
+    /// At most one per family.
+    pub cluster_ips: Box<[IpAddr]>,
+    pub ports: Box<[ServicePort]>,
+    pub internal_local: bool,
+    pub affinity: Option<NonZeroU32>,
+    /// Boxed, because most Services have none of it.
+    pub exposure: Option<Box<Exposure>>,
+    pub problems: Problems,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Unproxied {
+    Headless,
+    ExternalName,
+    /// The value of its `service.kubernetes.io/service-proxy-name` label.
+    OtherProxy(SmolStr),
+}
+
+/// How a Service is reached from outside the cluster, its NodePorts aside.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Exposure {
+    pub external_local: bool,
+    pub external_ips: Vec<IpAddr>,
+    /// Those in VIP mode.
+    pub load_balancer_ips: Vec<IpAddr>,
+    pub source_ranges: Vec<IpNet>,
+    /// The families for which a source range was given and could not be read.
+    pub unreadable_ranges: Vec<Family>,
+    pub health_port: Option<NonZeroU16>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct ServicePort {
+    pub name: SmolStr,
+    pub protocol: Protocol,
+    pub port: u16,
+    pub node_port: Option<NonZeroU16>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Slice {
+    /// The Service's name, in the slice's namespace.
+    pub service: SmolStr,
+    pub family: Family,
+    pub ports: Box<[SlicePort]>,
+    pub endpoints: Box<[Endpoint]>,
+    /// When the change that led to this version happened, by the controller's clock.
+    pub triggered: Option<Timestamp>,
+    pub problems: Problems,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct SlicePort {
+    pub name: SmolStr,
+    pub protocol: Protocol,
+    pub port: u16,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Endpoint {
+    pub ip: IpAddr,
+    pub ready: bool,
+    pub serving: bool,
+    pub terminating: bool,
+    pub place: Place,
+    pub hints: Option<Box<Hints>>,
+}
+
+/// What an endpoint's `nodeName` says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Place {
+    ThisNode,
+    OtherNode,
+    Unnamed,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Hints {
+    pub zones: Box<[SmolStr]>,
+    /// Whether the node hints name this node. `None` without node hints.
+    pub for_this_node: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Node {
+    pub zone: Option<SmolStr>,
+    /// The primary address of each family.
+    pub primary_ips: Vec<IpAddr>,
+    pub pod_cidrs: Vec<IpNet>,
+    /// It is being deleted, so load balancers should stop sending to it.
+    pub leaving: bool,
+}
