@@ -5,6 +5,7 @@ mod config;
 mod conntrack;
 mod daemon;
 mod dataplane;
+mod events;
 mod files;
 mod kernel;
 mod limits;
@@ -12,6 +13,7 @@ mod logging;
 mod metrics;
 mod net;
 mod plan;
+mod serve;
 mod source;
 mod state;
 #[cfg(test)]

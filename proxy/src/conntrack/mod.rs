@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use self::stale::{Serving, Suspects};
+use crate::metrics::SYNC;
 use crate::net::Family;
 use crate::plan::{Outcome, Plan};
 
@@ -84,6 +85,8 @@ fn sweep(shared: &Mutex<Shared>, mark: u32) -> Result<()> {
         let started = Instant::now();
         let is_stale = |flow: &flow::Flow| lock(shared).serving.is_stale(flow, &suspects, mark);
         let deleted = flow::delete_udp(family, suspects.only_port(), is_stale)?;
+        SYNC.conntrack_duration.of(family).observe(started.elapsed().as_secs_f64());
+        SYNC.conntrack_deleted.of(family).inc_by(deleted as u64);
         if deleted > 0 {
             tracing::debug!(%family, deleted, took = ?started.elapsed(), "cleared stale UDP flows");
         }

@@ -4,6 +4,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::Notify;
 
+use crate::metrics::SYNC;
 use crate::plan::Host;
 use crate::state::Updates;
 
@@ -21,7 +22,11 @@ pub(super) struct News {
 
 impl Inbox {
     pub(super) fn post(&self, updates: Updates) {
-        self.lock().updates.absorb(updates);
+        SYNC.service_changes.inc_by(updates.services.objects.len() as u64);
+        SYNC.endpoint_changes.inc_by(updates.slices.objects.len() as u64);
+        let mut news = self.lock();
+        news.updates.absorb(updates);
+        count_pending(&news.updates);
         self.stirred.notify_one();
     }
 
@@ -31,10 +36,17 @@ impl Inbox {
     }
 
     pub(super) fn take(&self) -> News {
-        std::mem::take(&mut self.lock())
+        let mut news = self.lock();
+        count_pending(&Updates::default());
+        std::mem::take(&mut news)
     }
 
     fn lock(&self) -> MutexGuard<'_, News> {
         self.news.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn count_pending(updates: &Updates) {
+    SYNC.service_changes_pending.set(updates.services.objects.len() as i64);
+    SYNC.endpoint_changes_pending.set(updates.slices.objects.len() as i64);
 }

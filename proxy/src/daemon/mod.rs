@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 
 use self::engine::Engine;
 use self::inbox::Inbox;
@@ -21,7 +22,10 @@ pub(crate) use self::lock::Lock;
 use self::report::Report;
 use self::worker::Worker;
 use crate::config::{self, Flags, Loaded, Mode, Settings};
+use crate::events::Events;
+use crate::serve::{self, Health, HealthChecks};
 use crate::source::Source;
+use crate::state::Updates;
 use crate::{dataplane, kernel};
 
 /// Runs until a signal asks it to stop. The rules stay, and carry traffic until the next start.
@@ -39,6 +43,7 @@ pub(crate) async fn run(flags: &Flags, loaded: &Loaded) -> Result<()> {
 
 /// Writes the sysctls that need more privilege than the rules do. This is all of `--init-only`.
 pub(crate) fn prepare_node(settings: &Settings) -> Result<()> {
+    kernel::tuning::tune_conntrack(&settings.conntrack)?;
     if settings.mode == Mode::Iptables && settings.policy.localhost_node_ports {
         kernel::sysctl::ensure("net/ipv4/conf/all/route_localnet", 1)?;
     }
@@ -53,14 +58,30 @@ async fn proxy(flags: &Flags, loaded: &Loaded) -> Result<()> {
     // Held to the end of the process, since the sync thread may outlive this function.
     std::mem::forget(tokio::task::spawn_blocking(Lock::wait).await??);
     let dataplane = dataplane::open(settings.mode, &settings.dataplane)?;
+    kernel::tuning::tune_process(settings.oom_score_adj);
+    kernel::tuning::tune_conntrack(&settings.conntrack)?;
+    let events = Events::new(source.client(), &settings.node_name);
+    events.started();
 
+    let health = Health::new(settings.pacing.sync_period);
+    let (health_checks, wanted_checks) = watch::channel(HealthChecks::default());
     let inbox = Arc::new(Inbox::default());
-    let engine = Engine::new(settings, dataplane, Report::default())?;
+    let engine = Engine::new(settings, dataplane, Report::new(health.clone(), health_checks))?;
     let mut worker = Worker::start(engine, Arc::clone(&inbox), settings.pacing)?;
 
     let period = settings.pacing.sync_period;
+    let post = |updates: Updates| {
+        if let Some(node) = &updates.node {
+            // Manifests need not hold a Node.
+            let absent_is_fine = settings.source.manifests.is_some();
+            health.set_node_eligible(node.as_ref().map_or(absent_is_fine, |node| !node.leaving));
+        }
+        health.queued();
+        inbox.post(updates);
+    };
     tokio::select! {
-        Err(error) = source.follow(period, |updates| inbox.post(updates)) => return Err(error),
+        error = serve::run(loaded, &health, wanted_checks, &events) => return Err(error),
+        Err(error) = source.follow(period, post) => return Err(error),
         Err(error) = kernel::addresses::follow(period, |host| inbox.post_host(host)) => return Err(error),
         error = worker.died() => return Err(error),
         changed = config::watch(flags, loaded) => drop(changed),

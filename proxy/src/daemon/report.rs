@@ -4,15 +4,22 @@ use std::time::Duration;
 
 use itertools::Itertools;
 use jiff::Timestamp;
+use tokio::sync::watch;
 
 use crate::dataplane::Drift;
+use crate::metrics::SYNC;
+use crate::net::Family;
 use crate::plan::{Outcome, Planner};
+use crate::serve::{Health, HealthChecks};
 use crate::state::Cluster;
 
-#[derive(Default)]
 pub(super) struct Report {
+    health: Health,
+    health_checks: watch::Sender<HealthChecks>,
+    /// A trigger time from before this measures the downtime, not the proxy.
+    started: Timestamp,
     /// The trigger times of the slices that are not programmed yet.
-    triggers: Vec<Timestamp>,
+    triggers: Vec<(Family, Timestamp)>,
     health_changed: bool,
 }
 
@@ -24,9 +31,15 @@ pub(super) struct Synced<'a> {
 }
 
 impl Report {
+    pub(super) fn new(health: Health, health_checks: watch::Sender<HealthChecks>) -> Report {
+        let started = Timestamp::now();
+        Report { health, health_checks, started, triggers: Vec::new(), health_changed: false }
+    }
+
     /// The sync thread took the news from the inbox.
-    pub(super) fn taken(&mut self, triggers: Vec<Timestamp>) {
-        self.triggers.extend(triggers);
+    pub(super) fn taken(&mut self, triggers: Vec<(Family, Timestamp)>) {
+        self.health.sync_began();
+        self.triggers.extend(triggers.into_iter().filter(|(_, time)| *time > self.started));
     }
 
     pub(super) fn planned(&mut self, outcome: &Outcome) {
@@ -46,20 +59,48 @@ impl Report {
 
     /// The kernel now holds the plan.
     pub(super) fn synced(&mut self, synced: &Synced<'_>) {
-        let (frontends, took) = (synced.planner.plan().routes.len(), synced.took);
+        let planner = synced.planner;
+        self.measure(synced);
+        self.health.synced(planner.plan().families.keys().copied());
+        if std::mem::take(&mut self.health_changed) {
+            self.health_checks.send_replace(HealthChecks {
+                checks: planner.health_checks().cloned().collect(),
+                addresses: planner.health_addresses().to_vec(),
+            });
+        }
+        let (frontends, took) = (planner.plan().routes.len(), synced.took);
         if synced.is_full {
             tracing::info!(frontends, ?took, "synced all rules");
         } else {
             tracing::debug!(frontends, ?took, "synced");
         }
-        self.triggers = Vec::new();
+    }
+
+    fn measure(&mut self, synced: &Synced<'_>) {
+        let (tally, now) = (synced.planner.tally(), Timestamp::now());
+        for &family in synced.planner.plan().families.keys() {
+            let tally = tally.of(family);
+            SYNC.record_sync(family, synced.is_full, synced.took);
+            SYNC.frontends.of(family).set(tally.frontends);
+            SYNC.backends.of(family).set(tally.backends);
+            SYNC.set_no_local_endpoints(family, tally.no_local_internal, tally.no_local_external);
+        }
+        let with_problems = synced.cluster.objects_with_problems() as i64;
+        SYNC.skipped_objects.set(with_problems + tally.refused_services);
+        for (family, triggered) in std::mem::take(&mut self.triggers) {
+            // The control plane's clock may be ahead of ours.
+            let seconds = now.duration_since(triggered).as_secs_f64().max(0.0);
+            SYNC.network_programming.of(family).observe(seconds);
+        }
     }
 
     pub(super) fn failed(&mut self, error: &anyhow::Error) {
+        SYNC.failures.inc();
         tracing::error!("a sync failed, and will be tried again: {error:#}");
     }
 
     pub(super) fn drifted(&mut self, drift: &Drift) {
+        SYNC.repairs.inc();
         tracing::warn!(
             differences = drift.count,
             "repairing rules that someone else changed: {}",

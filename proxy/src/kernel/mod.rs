@@ -3,3 +3,4 @@
 pub(crate) mod addresses;
 pub(crate) mod netlink;
 pub(crate) mod sysctl;
+pub(crate) mod tuning;

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Node, ObjectKey, Service, Slice, Updates};
 use crate::limits;
+use crate::net::Family;
 
 #[derive(Debug, Default)]
 pub(crate) struct Cluster {
@@ -29,7 +30,7 @@ pub(crate) struct Touched {
     /// The Services that changed, or whose slices did.
     pub services: BTreeSet<ObjectKey>,
     /// The new trigger times among the slices.
-    pub triggers: Vec<Timestamp>,
+    pub triggers: Vec<(Family, Timestamp)>,
     /// One for each object whose problems are new.
     pub warnings: Vec<String>,
 }
@@ -129,7 +130,7 @@ impl Cluster {
             self.slices_of.entry(service.clone()).or_default().push(Arc::clone(new));
             touched.services.insert(service);
             if old.as_ref().is_none_or(|old| old.triggered != new.triggered) {
-                touched.triggers.extend(new.triggered);
+                touched.triggers.extend(new.triggered.map(|time| (new.family, time)));
             }
         }
         let [old, new] = [&old, &new].map(|it| it.as_ref().map_or(&[][..], |it| &it.problems));

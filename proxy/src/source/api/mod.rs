@@ -21,6 +21,8 @@ const COMMAND_PATIENCE: Duration = Duration::from_secs(15);
 
 pub(crate) struct Api {
     client: kube::Client,
+    /// The server's name and port.
+    host: String,
     node_name: SmolStr,
     json_only: bool,
 }
@@ -56,8 +58,10 @@ impl Api {
         // After a first sync the server may be reachable through a Service where it was not
         // before, and only a new connection finds that out.
         config.connect_timeout = Some(Duration::from_secs(10));
+        let url = &config.cluster_url;
+        let host = format!("{}:{}", url.host().unwrap_or_default(), url.port_u16().unwrap_or(443));
         let client = kube::Client::try_from(config).context("cannot make an API client")?;
-        Ok(Api { client, node_name: node_name.clone(), json_only: settings.json_only })
+        Ok(Api { client, host, node_name: node_name.clone(), json_only: settings.json_only })
     }
 
     pub(super) fn client(&self) -> kube::Client {

@@ -180,7 +180,10 @@ impl<'a> Collection<'a> {
         request
             .headers_mut()
             .insert(USER_AGENT, concat!("shunt/", env!("CARGO_PKG_VERSION")).try_into()?);
+        let sent = Instant::now();
         let response = timeout(self.patience, self.api.client.send(request.map(Into::into))).await;
+        let status = response.iter().flatten().map(http::Response::status).next();
+        crate::metrics::record_get(&self.api.host, status, sent.elapsed());
         let (head, body) = response.map_err(|_| Silence(self.patience))??.into_parts();
         let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
         let is_protobuf = header(CONTENT_TYPE).is_some_and(|it| it.starts_with(PROTOBUF));
