@@ -5,6 +5,7 @@ mod cluster;
 mod family;
 pub mod guest;
 mod lab;
+mod metrics;
 mod network;
 mod proxy;
 pub mod runner;
