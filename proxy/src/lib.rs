@@ -7,6 +7,7 @@ mod daemon;
 mod dataplane;
 mod events;
 mod files;
+mod inspect;
 mod kernel;
 mod limits;
 mod logging;

@@ -1,38 +1,133 @@
 //! The command line. With no subcommand, shunt is the proxy.
 
+mod explain;
+mod output;
 mod proxy;
+mod render;
+mod services;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use anyhow::{Context, Result};
+use clap::error::ErrorKind;
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::config::{self, Flags};
+use crate::inspect::{self, Query, Reply};
+
+const EXAMPLES: &str = "\
+Examples:
+  shunt --config /var/lib/kube-proxy/config.conf --hostname-override node-1
+  shunt --kubeconfig admin.conf --proxy-mode ebpf --cluster-cidr 10.244.0.0/16
+  shunt explain default/web
+  shunt doctor";
+
+/// The proxy's flags that a command's help lists. It takes the others too.
+const COMMAND_FLAGS: [&str; 7] = [
+    "cluster-cidr",
+    "config",
+    "hostname-override",
+    "kubeconfig",
+    "manifests",
+    "nodeport-addresses",
+    "proxy-mode",
+];
 
 /// A Kubernetes Service proxy that takes kube-proxy's place, flags and config file.
 #[derive(Parser)]
-#[command(name = "shunt")]
+#[command(name = "shunt", bin_name = "shunt", after_help = EXAMPLES)]
 struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
     #[command(flatten)]
     flags: Flags,
 }
 
+#[derive(Subcommand)]
+enum Command {
+    Explain(explain::Options),
+    Services(services::Options),
+    Render(render::Options),
+    /// Print the script that completes shunt's commands and flags
+    #[command(after_help = "Example:\n  source <(shunt completions bash)")]
+    Completions {
+        shell: clap_complete::Shell,
+    },
+}
+
 /// Runs shunt with the arguments of this process.
 pub fn run() -> ExitCode {
-    let cli = match Cli::try_parse_from(config::go_spellings(std::env::args_os())) {
-        Ok(cli) => cli,
-        Err(usage) => {
-            let _ = usage.print();
-            return if usage.use_stderr() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
+    let matches = command().try_get_matches_from(config::go_spellings(std::env::args_os()));
+    let outcome = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
+        Ok(cli) => dispatch(cli),
+        Err(help) if help.kind() == ErrorKind::DisplayHelp => {
+            let _ = help.print();
+            Ok(true)
         }
+        Err(usage) => Err(anyhow::anyhow!(in_one_line(&usage))),
     };
-    proxy::run(&cli.flags).unwrap_or_else(|error| {
-        eprintln!("shunt: {error:#}");
-        ExitCode::FAILURE
+    if let Err(error) = &outcome {
+        output::complain(format_args!("{error:#}"));
+    }
+    if outcome.is_ok_and(|is_well| is_well) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// False when the command found a problem, and has said so.
+fn dispatch(Cli { command: chosen, flags }: Cli) -> Result<bool> {
+    match chosen {
+        None => proxy::run(&flags),
+        Some(Command::Explain(options)) => explain::run(&options, &flags),
+        Some(Command::Services(options)) => services::run(&options, &flags),
+        Some(Command::Render(options)) => render::run(&options, &flags),
+        Some(Command::Completions { shell }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut command(), "shunt", &mut script);
+            output::print(|out| out.write_all(&script)).map(|()| true)
+        }
+    }
+}
+
+/// The proxy's flags may stand before a subcommand or after it.
+fn command() -> clap::Command {
+    let shared = Flags::augment_args(clap::Command::new("flags"));
+    Cli::command().mut_args(|flag| flag.global(true)).mut_subcommands(|command| {
+        let takes_none = command.get_name() == "completions";
+        command.args(shared.get_arguments().map(|flag| {
+            let is_listed = !takes_none && COMMAND_FLAGS.contains(&flag.get_id().as_str());
+            flag.clone().global(true).hide(!is_listed).help_heading("Without a running shunt")
+        }))
     })
 }
 
+/// The cause and any tip, without the usage that clap puts below them.
+fn in_one_line(usage: &clap::Error) -> String {
+    let text = usage.render().to_string();
+    let lines = text
+        .lines()
+        .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+    let words = Vec::from_iter(lines.flat_map(str::split_whitespace)).join(" ");
+    words.trim_start_matches("error: ").replace(" tip: ", "; ")
+}
+
+/// Asks the source that the flags name, or else the shunt that runs on this node.
+fn ask(query: &Query, flags: &Flags) -> Result<Reply> {
+    block_on(async {
+        if !names_a_source(flags) {
+            let nobody = "no shunt is running here; give --kubeconfig or --manifests";
+            return inspect::control::ask(query).await?.context(nobody);
+        }
+        let (reply, warnings) = inspect::from_source(query, &config::load(flags)?.settings).await?;
+        warnings.iter().for_each(|warning| output::complain(format_args!("warning: {warning}")));
+        Ok(reply)
+    })
+}
+
+fn names_a_source(flags: &Flags) -> bool {
+    ["config", "kubeconfig", "manifests", "master"].iter().any(|flag| flags.has(flag))
+}
+
 /// Leaves unfinished work behind rather than wait for it: an exit must be prompt.
-fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(work);
     runtime.shutdown_background();

@@ -1,22 +1,18 @@
 //! What kube-proxy's own command line can ask for.
 
-use std::io::Write;
-use std::process::ExitCode;
-
 use anyhow::Result;
 
-use super::block_on;
+use super::{block_on, output};
 use crate::config::{self, Action, Flags};
 use crate::{daemon, dataplane};
 
-pub(super) fn run(flags: &Flags) -> Result<ExitCode> {
+pub(super) fn run(flags: &Flags) -> Result<bool> {
     let loaded = config::load(flags)?;
     loaded.start_logging();
     let settings = &loaded.settings;
     let done = match &loaded.action {
         Action::Version => {
-            let _ = writeln!(std::io::stdout(), "shunt v{}", env!("CARGO_PKG_VERSION"));
-            Ok(())
+            output::print(|out| writeln!(out, "shunt v{}", env!("CARGO_PKG_VERSION")))
         }
         Action::WriteConfig(path) => loaded.write_config(path),
         Action::Cleanup => daemon::Lock::take()
@@ -25,11 +21,5 @@ pub(super) fn run(flags: &Flags) -> Result<ExitCode> {
         Action::Run => block_on(daemon::run(flags, &loaded)),
     };
     // Through the log, so that it is JSON where the rest is.
-    Ok(done.map_or_else(
-        |error| {
-            tracing::error!("{error:#}");
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    ))
+    Ok(done.inspect_err(|error| tracing::error!("{error:#}")).is_ok())
 }

@@ -18,7 +18,7 @@ impl Flags {
         self.0.iter().map(|(flag, text)| (*flag, text.as_str()))
     }
 
-    pub(super) fn has(&self, flag: &str) -> bool {
+    pub(crate) fn has(&self, flag: &str) -> bool {
         self.given().any(|(given, _)| given == flag)
     }
 }

@@ -68,11 +68,7 @@ impl Serving {
     pub(super) fn is_stale(&self, flow: &Flow, suspects: &Suspects, mark: u32) -> bool {
         let (ip, port) = (flow.destination.ip(), flow.destination.port());
         let own = Frontend { ip, port, protocol: Protocol::Udp };
-        let answers_here = |node: &FamilyPlan| {
-            node.node_port_addresses.contains(&ip)
-                || node.localhost_node_ports.is_some_and(|range| range.contains(&ip))
-        };
-        let node_port = self.node.get(&own.family()).is_some_and(answers_here);
+        let node_port = self.node.get(&own.family()).is_some_and(|it| it.has_node_ports_at(ip));
         let node_port = node_port.then(|| Frontend::node_port(own.family(), port, Protocol::Udp));
         let frontends = || std::iter::once(own).chain(node_port);
 

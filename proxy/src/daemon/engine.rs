@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::inbox::News;
 use super::pacer::Due;
@@ -11,10 +11,13 @@ use super::report::{Report, Synced};
 use crate::config::Settings;
 use crate::conntrack::Cleaner;
 use crate::dataplane::Dataplane;
+use crate::inspect::{self, Kernel, Query, Reply, Status};
+use crate::plan::explain::Explainer;
 use crate::plan::{Change, Host, Planner};
 use crate::state::{Cluster, ObjectKey};
 
 pub(super) struct Engine {
+    settings: Settings,
     cluster: Cluster,
     host: Option<Host>,
     unplanned: BTreeSet<ObjectKey>,
@@ -34,6 +37,7 @@ impl Engine {
         report: Report,
     ) -> Result<Engine> {
         Ok(Engine {
+            settings: settings.clone(),
             cluster: Cluster::default(),
             host: None,
             unplanned: BTreeSet::new(),
@@ -76,6 +80,26 @@ impl Engine {
             self.report.failed(error);
         }
         Some(result)
+    }
+
+    pub(super) fn answer(&mut self, query: &Query) -> Result<Reply> {
+        let Some(host) = self.host.as_ref().filter(|_| self.cluster.is_complete()) else {
+            ensure!(
+                matches!(query, Query::Status),
+                "it still waits for its first lists; see its log"
+            );
+            return Ok(Reply::Status(Status {
+                mode: self.settings.mode,
+                drift: None,
+                access: None,
+            }));
+        };
+        let explainer = Explainer { cluster: &self.cluster, planner: &self.planner, host };
+        let kernel = match self.is_in_step {
+            true => Kernel::WrittenBy(&mut *self.dataplane),
+            false => Kernel::OutOfStep,
+        };
+        inspect::answer(query, &explainer, &self.settings, Some(kernel))
     }
 
     fn write(&mut self, change: Change) -> Result<()> {

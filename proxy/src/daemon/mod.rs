@@ -5,6 +5,7 @@ mod engine;
 mod inbox;
 mod lock;
 mod pacer;
+mod queries;
 mod report;
 mod worker;
 
@@ -23,8 +24,9 @@ use self::report::Report;
 use self::worker::Worker;
 use crate::config::{self, Flags, Loaded, Mode, Settings};
 use crate::events::Events;
+use crate::inspect::control;
 use crate::serve::{self, Health, HealthChecks};
-use crate::source::Source;
+use crate::source::{Api, Source};
 use crate::state::Updates;
 use crate::{dataplane, kernel};
 
@@ -60,7 +62,8 @@ async fn proxy(flags: &Flags, loaded: &Loaded) -> Result<()> {
     let dataplane = dataplane::open(settings.mode, &settings.dataplane)?;
     kernel::tuning::tune_process(settings.oom_score_adj);
     kernel::tuning::tune_conntrack(&settings.conntrack)?;
-    let events = Events::new(source.client(), &settings.node_name);
+    let api = source.api();
+    let events = Events::new(api.as_ref().map(Api::client), &settings.node_name);
     events.started();
 
     let health = Health::new(settings.pacing.sync_period);
@@ -79,7 +82,10 @@ async fn proxy(flags: &Flags, loaded: &Loaded) -> Result<()> {
         health.queued();
         inbox.post(updates);
     };
+    let errands = worker.errands();
+    let answer = async |query| queries::answer(query, &errands, api.as_ref()).await;
     tokio::select! {
+        never = control::serve(answer) => match never {},
         error = serve::run(loaded, &health, wanted_checks, &events) => return Err(error),
         Err(error) = source.follow(period, post) => return Err(error),
         Err(error) = kernel::addresses::follow(period, |host| inbox.post_host(host)) => return Err(error),

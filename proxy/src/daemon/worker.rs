@@ -9,9 +9,22 @@ use super::engine::Engine;
 use super::inbox::Inbox;
 use super::pacer::Pacer;
 use crate::config::Pacing;
+use crate::inspect::{Query, Reply};
 
 enum Errand {
+    Answer(Query, oneshot::Sender<Result<Reply>>),
     Stop,
+}
+
+/// Puts questions to the sync thread, which answers between syncs.
+pub(super) struct Errands(mpsc::Sender<Errand>);
+
+impl Errands {
+    pub(super) async fn ask(&self, query: Query) -> Result<Reply> {
+        let (reply, replied) = oneshot::channel();
+        let _ = self.0.send(Errand::Answer(query, reply)).await;
+        replied.await.context("shunt is stopping")?
+    }
 }
 
 pub(super) struct Worker {
@@ -35,6 +48,7 @@ impl Worker {
                         }
                     }
                     errand = incoming.recv() => match errand {
+                        Some(Errand::Answer(query, reply)) => drop(reply.send(engine.answer(&query))),
                         Some(Errand::Stop) | None => return,
                     },
                 }
@@ -44,6 +58,10 @@ impl Worker {
         let thread = std::thread::Builder::new().name("sync".into());
         thread.spawn(move || runtime.block_on(work)).context("cannot start the sync thread")?;
         Ok(Worker { errands, ended })
+    }
+
+    pub(super) fn errands(&self) -> Errands {
+        Errands(self.errands.clone())
     }
 
     pub(super) async fn died(&mut self) -> anyhow::Error {

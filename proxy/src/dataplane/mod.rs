@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use crate::config::{DataplaneSettings, Mode};
 use crate::net::Family;
-use crate::plan::{Change, Plan};
+use crate::plan::{Change, Client, Frontend, Plan, Route};
 
 /// Writes nothing yet. A node that cannot serve the mode gives an error that says what it lacks.
 pub(crate) fn open(mode: Mode, settings: &DataplaneSettings) -> Result<Box<dyn Dataplane>> {
@@ -53,6 +53,11 @@ pub(crate) trait Dataplane: Send {
     /// Upkeep that time brings due, such as removing a drained backend. Runs once per sync period.
     fn maintain(&mut self, _plan: &Plan) -> Result<()> {
         Ok(())
+    }
+
+    /// The layers of the fast path that would now carry such a connection.
+    fn fast_layers(&self, _: &Frontend, _: &Route, _: Client) -> Vec<&'static str> {
+        Vec::new()
     }
 
     /// Removes what kube-proxy or another mode left on the node. Runs after the first reconcile,

@@ -1,6 +1,7 @@
 //! Service semantics: who goes where. No I/O happens here, and no policy is decided elsewhere.
 
 mod claims;
+pub(crate) mod explain;
 mod node;
 mod planner;
 mod route;

@@ -110,14 +110,23 @@ impl fmt::Display for ServicePortName {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) enum FrontendKind {
+    #[serde(rename = "ClusterIP")]
     ClusterIp,
     NodePort,
+    #[serde(rename = "ExternalIP")]
     ExternalIp,
     LoadBalancer,
 }
 
+impl fmt::Display for FrontendKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
 /// The kinds of client, in the order in which a packet is tested for them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub(crate) enum Client {
     /// Matched by the family's [`PodMatch`](super::PodMatch).
     Pod,

@@ -52,6 +52,18 @@ pub(crate) enum Exclusion {
     NoSuchPortName,
 }
 
+impl std::fmt::Display for Exclusion {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Exclusion::NotReady => "not ready",
+            Exclusion::Terminating => "terminating",
+            Exclusion::OtherNode => "other node",
+            Exclusion::OtherZone => "other zone",
+            Exclusion::NoSuchPortName => "no such port name",
+        })
+    }
+}
+
 /// The test that one traffic policy puts to each endpoint of one port.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Sieve<'a> {

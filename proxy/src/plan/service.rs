@@ -59,6 +59,7 @@ static UNEXPOSED: Exposure = Exposure {
     external_local: false,
     external_ips: Vec::new(),
     load_balancer_ips: Vec::new(),
+    proxy_mode_ips: Vec::new(),
     source_ranges: Vec::new(),
     unreadable_ranges: Vec::new(),
     health_port: None,
@@ -66,6 +67,9 @@ static UNEXPOSED: Exposure = Exposure {
 
 impl ServiceView<'_> {
     pub(super) fn plan(&self) -> ServicePlan {
+        if self.service.unproxied.is_some() {
+            return ServicePlan::default();
+        }
         if let Some(refusal) = self.limit_passed() {
             return ServicePlan { refusal: Some(refusal.into()), ..ServicePlan::default() };
         }

@@ -32,6 +32,13 @@ pub(crate) struct FamilyPlan {
     pub localhost_node_ports: Option<IpNet>,
 }
 
+impl FamilyPlan {
+    pub(crate) fn has_node_ports_at(&self, ip: IpAddr) -> bool {
+        self.node_port_addresses.contains(&ip)
+            || self.localhost_node_ports.is_some_and(|range| range.contains(&ip))
+    }
+}
+
 /// What the kernel should do with every frontend.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Plan {

@@ -11,11 +11,12 @@ use std::time::Duration;
 use anyhow::Result;
 use smol_str::SmolStr;
 
+pub(crate) use self::api::{Access, Api};
 use crate::config::SourceSettings;
 use crate::state::Updates;
 
 pub(crate) enum Source {
-    Api(api::Api),
+    Api(Api),
     Manifests(manifests::Manifests),
 }
 
@@ -24,13 +25,13 @@ impl Source {
     pub(crate) async fn open(settings: &SourceSettings, node_name: &SmolStr) -> Result<Source> {
         Ok(match &settings.manifests {
             Some(path) => Source::Manifests(manifests::Manifests::open(path, node_name)?),
-            None => Source::Api(api::Api::open(settings, node_name).await?),
+            None => Source::Api(Api::open(settings, node_name).await?),
         })
     }
 
-    pub(crate) fn client(&self) -> Option<kube::Client> {
+    pub(crate) fn api(&self) -> Option<Api> {
         match self {
-            Source::Api(api) => Some(api.client()),
+            Source::Api(api) => Some(api.clone()),
             Source::Manifests(_) => None,
         }
     }
@@ -56,8 +57,12 @@ impl Source {
     }
 }
 
-/// The objects in a manifest's text, as the node `node-a` sees them.
+/// The objects in a manifest's text, as complete lists.
+pub(crate) fn from_text(text: &str, node_name: &str) -> Result<Updates> {
+    Ok(manifests::lists(&[&manifests::from_yaml(text, node_name)?]))
+}
+
 #[cfg(test)]
 pub(crate) fn from_yaml(text: &str) -> Updates {
-    manifests::lists(&[&manifests::from_yaml(text, "node-a").unwrap()])
+    from_text(text, "node-a").unwrap()
 }

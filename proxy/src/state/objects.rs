@@ -32,7 +32,7 @@ pub(crate) type Problems = Box<[String]>;
 pub(crate) struct Service {
     /// Seconds since the epoch. The older Service wins a contested frontend.
     pub created: i64,
-    /// Set for a Service that is by design not ours to proxy. It then has no addresses.
+    /// Set for a Service that is by design not ours to proxy.
     pub unproxied: Option<Unproxied>,
     /// At most one per family.
     pub cluster_ips: Box<[IpAddr]>,
@@ -59,6 +59,8 @@ pub(crate) struct Exposure {
     pub external_ips: Vec<IpAddr>,
     /// Those in VIP mode.
     pub load_balancer_ips: Vec<IpAddr>,
+    /// Those in Proxy mode, whose traffic must reach the load balancer itself.
+    pub proxy_mode_ips: Vec<IpAddr>,
     pub source_ranges: Vec<IpNet>,
     /// The families for which a source range was given and could not be read.
     pub unreadable_ranges: Vec<Family>,

@@ -1,6 +1,7 @@
 //! The API server as a source.
 
 mod body;
+mod lookup;
 mod watch;
 
 use std::convert::Infallible;
@@ -10,6 +11,7 @@ use anyhow::{Context, Result};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use smol_str::SmolStr;
 
+pub(crate) use self::lookup::Access;
 use self::watch::Collection;
 use super::convert::{HEADLESS_LABEL, PROXY_NAME_LABEL};
 use super::wire;
@@ -19,6 +21,7 @@ use crate::state::{Node, Pending, Updates};
 /// How long a command waits for a server that has gone silent.
 const COMMAND_PATIENCE: Duration = Duration::from_secs(15);
 
+#[derive(Clone)]
 pub(crate) struct Api {
     client: kube::Client,
     /// The server's name and port.
@@ -64,7 +67,7 @@ impl Api {
         Ok(Api { client, host, node_name: node_name.clone(), json_only: settings.json_only })
     }
 
-    pub(super) fn client(&self) -> kube::Client {
+    pub(crate) fn client(&self) -> kube::Client {
         self.client.clone()
     }
 

@@ -23,19 +23,25 @@ impl Object for wire::Service {
     fn slim(&self, _node_name: &str) -> Option<Service> {
         // An object that the API server never saw is the youngest of all.
         let created = self.metadata.creation_timestamp.map_or(i64::MAX, |time| time.seconds);
-        if let unproxied @ Some(_) = self.unproxied() {
-            return Some(Service { created, unproxied, ..Service::default() });
-        }
+        let unproxied = self.unproxied();
         let (spec, mut check) = (&self.spec, Checker::default());
         let cluster_ips = cluster_ips(spec, &mut check);
+        // The flaws of a Service that is not ours are not ours to warn of.
+        let is_ours = unproxied.is_none();
+        let problems = |check: Checker| if is_ours { check.finish() } else { Box::default() };
         if cluster_ips.is_empty() {
-            return Some(Service { created, problems: check.finish(), ..Service::default() });
+            return Some(Service {
+                created,
+                unproxied,
+                problems: problems(check),
+                ..Service::default()
+            });
         }
         let families: Vec<Family> = cluster_ips.iter().copied().map(Family::of).collect();
         let exposure = self.exposure(&families, &mut check);
         Some(Service {
             created,
-            unproxied: None,
+            unproxied,
             cluster_ips: cluster_ips.into(),
             ports: spec.ports.iter().filter_map(|port| service_port(port, &mut check)).collect(),
             internal_local: check.is(
@@ -46,7 +52,7 @@ impl Object for wire::Service {
             ),
             affinity: affinity(spec, &mut check),
             exposure: (exposure != Exposure::default()).then(|| Box::new(exposure)),
-            problems: check.finish(),
+            problems: problems(check),
         })
     }
 }
@@ -80,8 +86,10 @@ impl wire::Service {
                 .collect(),
             ..Exposure::default()
         };
-        for ingress in &self.status.load_balancer.ingress {
-            if !ingress.ip.is_empty() && !check.is("ipMode", &ingress.ip_mode, "Proxy", "VIP") {
+        for ingress in self.status.load_balancer.ingress.iter().filter(|it| !it.ip.is_empty()) {
+            if check.is("ipMode", &ingress.ip_mode, "Proxy", "VIP") {
+                exposure.proxy_mode_ips.extend(ingress.ip.trim().parse::<IpAddr>());
+            } else {
                 exposure.load_balancer_ips.extend(check.ip(
                     "load balancer address",
                     &ingress.ip,

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use serde::de::{DeserializeOwned, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
+use serde_saphyr::Spanned;
 
 use crate::source::convert::{Object, endpoints_as_slices, reads_as};
 use crate::source::wire;
@@ -97,8 +98,12 @@ impl<'de> Visitor<'de> for DocumentVisitor {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Vec<Found>, A::Error> {
-        let (mut fields, mut items) = (Map::new(), None);
-        while let Some(key) = map.next_key::<String>()? {
+        let (mut fields, mut items, mut start) = (Map::new(), None, None);
+        while let Some(Spanned { value: key, referenced, .. }) =
+            map.next_key::<Spanned<String>>()?
+        {
+            // The JSON parser has no spans, and adds a line to the error by itself.
+            start = start.or(Some(referenced.line()).filter(|line| *line > 0));
             match key.as_str() {
                 "items" => items = Some(map.next_value::<Document>()?.0),
                 "apiVersion" | "kind" | "metadata" | "spec" | "status" | "addressType"
@@ -106,7 +111,11 @@ impl<'de> Visitor<'de> for DocumentVisitor {
                 _ => drop(map.next_value::<IgnoredAny>()?),
             }
         }
-        items.map_or_else(|| interpret(Value::Object(fields)).map_err(A::Error::custom), Ok)
+        let located = |error: String| match start {
+            Some(line) => A::Error::custom(format!("line {line}: {error}")),
+            None => A::Error::custom(error),
+        };
+        items.map_or_else(|| interpret(Value::Object(fields)).map_err(located), Ok)
     }
 }
 

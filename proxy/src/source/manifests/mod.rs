@@ -14,7 +14,6 @@ use anyhow::{Context, Result};
 use smol_str::SmolStr;
 
 use self::document::Objects;
-#[cfg(test)]
 pub(super) use self::document::from_yaml;
 use crate::files::Follower;
 use crate::state::{Pending, Updates};

@@ -124,7 +124,7 @@ fn the_watches_selectors_hold_for_files_too() {
         );
     let objects = from_yaml(&text, "node-a").unwrap();
     assert_eq!(objects.services[0].1.unproxied, Some(Unproxied::OtherProxy("other".into())));
-    assert!(objects.services[0].1.cluster_ips.is_empty() && objects.slices.is_empty());
+    assert!(objects.slices.is_empty());
 }
 
 #[test]

@@ -1,0 +1,32 @@
+//! How the running proxy answers a command.
+
+use anyhow::Result;
+
+use super::worker::Errands;
+use crate::inspect::{Query, Reply};
+use crate::plan::explain::not_ours;
+use crate::source::Api;
+
+/// The sync thread knows plan and kernel. What needs the API server is added here, off it.
+pub(super) async fn answer(query: Query, errands: &Errands, api: Option<&Api>) -> Result<Reply> {
+    let mut reply = errands.ask(query.clone()).await?;
+    match (&query, &mut reply, api) {
+        (_, Reply::Status(status), Some(api)) => status.access = Some(api.access().await),
+        (Query::Explain(question), Reply::Explained(explanation, _), Some(api))
+            if explanation.answers.is_empty() =>
+        {
+            match api.unwatched_services().await {
+                Ok(services) => {
+                    let services =
+                        services.objects.iter().filter_map(|(key, it)| Some((key, it.as_deref()?)));
+                    explanation.notes.extend(not_ours(&question.target, services));
+                }
+                Err(error) => explanation
+                    .notes
+                    .push(format!("other proxies' Services are unknown: {error:#}")),
+            }
+        }
+        _ => {}
+    }
+    Ok(reply)
+}

@@ -1,0 +1,136 @@
+//! Answers the commands' questions, from a running shunt or from a source read once.
+
+pub(crate) mod control;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::config::{Mode, Settings};
+use crate::dataplane::{self, Dataplane, Drift};
+use crate::net::Family;
+use crate::plan::explain::{Answer, Explainer, Explanation, Question, Row, Verdict};
+use crate::plan::{Host, Plan, Planner};
+use crate::source::{Access, Source};
+use crate::state::Cluster;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Query {
+    Explain(Question),
+    Services,
+    /// Without a mode, the one of the settings.
+    Render {
+        mode: Option<Mode>,
+        family: Option<Family>,
+    },
+    Status,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Reply {
+    Explained(Explanation, Option<Live>),
+    Services(Vec<Row>),
+    Rendered(Mode, String),
+    Status(Status),
+}
+
+/// What only the running shunt can add to an explanation.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Live {
+    pub drift: Drift,
+    /// For each answer, the layers of the fast path that carry it.
+    pub fast_path: Vec<Vec<String>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Status {
+    pub mode: Mode,
+    /// `None` until the first lists are in.
+    pub drift: Option<Drift>,
+    /// `None` without an API server.
+    pub access: Option<Access>,
+}
+
+/// The running shunt's kernel.
+pub(crate) enum Kernel<'a> {
+    WrittenBy(&'a mut dyn Dataplane),
+    /// The last sync failed.
+    OutOfStep,
+}
+
+impl Kernel<'_> {
+    fn drift(self, plan: &Plan) -> Result<Drift> {
+        match self {
+            Kernel::WrittenBy(dataplane) => dataplane.drift(plan),
+            Kernel::OutOfStep => {
+                let mut drift = Drift::default();
+                drift.note("the last sync failed, and shunt's log says why");
+                Ok(drift)
+            }
+        }
+    }
+
+    fn fast_layers(&self, answer: &Answer, plan: &Plan) -> Vec<String> {
+        match (self, plan.routes.get(&answer.planned)) {
+            (Kernel::WrittenBy(dataplane), Some(route)) if answer.verdict == Verdict::Forward => {
+                let layers = dataplane.fast_layers(&answer.planned, route, answer.client);
+                layers.into_iter().map(String::from).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+pub(crate) fn answer(
+    query: &Query,
+    explainer: &Explainer<'_>,
+    settings: &Settings,
+    kernel: Option<Kernel<'_>>,
+) -> Result<Reply> {
+    let plan = explainer.planner.plan();
+    Ok(match query {
+        Query::Explain(question) => {
+            let explanation = explainer.explain(question);
+            let live = kernel.map(|kernel| {
+                let fast_path = explanation.answers.iter().map(|it| kernel.fast_layers(it, plan));
+                anyhow::Ok(Live { fast_path: fast_path.collect(), drift: kernel.drift(plan)? })
+            });
+            let live = live.transpose()?;
+            Reply::Explained(explanation, live)
+        }
+        Query::Services => Reply::Services(explainer.overview()),
+        Query::Render { mode, family } => {
+            let mode = mode.unwrap_or(settings.mode);
+            Reply::Rendered(mode, dataplane::render(mode, plan, &settings.dataplane, *family))
+        }
+        Query::Status => {
+            let drift = kernel.map(|kernel| kernel.drift(plan)).transpose()?;
+            Reply::Status(Status { mode: settings.mode, drift, access: None })
+        }
+    })
+}
+
+/// Reads the source once, and plans for the node that its Node object describes. The machine that
+/// this runs on plays no part, so the reply is the same anywhere. Also returns the warnings.
+pub(crate) async fn from_source(
+    query: &Query,
+    settings: &Settings,
+) -> Result<(Reply, Vec<String>)> {
+    let updates = Source::open(&settings.source, &settings.node_name).await?.snapshot().await?;
+    let mut warnings = Vec::new();
+    if updates.node.as_ref().is_none_or(Option::is_none) {
+        warnings.push(format!(
+            "there is no Node {:?}, so its addresses and zone are unknown; see --hostname-override",
+            settings.node_name
+        ));
+    }
+    let mut cluster = Cluster::default();
+    let mut touched = cluster.update(updates);
+    let addresses = cluster.node().primary_ips.iter().chain(&settings.policy.node_ip);
+    let host = Host { families: Family::ALL.into(), addresses: addresses.copied().collect() };
+    let mut planner = Planner::new(settings.policy.clone());
+    touched.warnings.sort();
+    warnings.extend(touched.warnings);
+    warnings.extend(planner.update(&cluster, &host, touched.services).warnings);
+    let explainer = Explainer { cluster: &cluster, planner: &planner, host: &host };
+    Ok((answer(query, &explainer, settings, None)?, warnings))
+}

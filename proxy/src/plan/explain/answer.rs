@@ -1,0 +1,175 @@
+//! What becomes of one client's connection to one frontend.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::num::NonZeroU32;
+
+use ipnet::IpNet;
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use super::{Explainer, Origin};
+use crate::net::Protocol;
+use crate::plan::select::{Exclusion, Sieve, candidates};
+use crate::plan::service::ServiceView;
+use crate::plan::{Action, Backend, Client, Frontend, FrontendKind, Route};
+use crate::state::ServicePort;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Verdict {
+    Forward,
+    Reject,
+    Drop,
+    /// No Service has the address, so the packet goes its way.
+    Untouched,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Answer {
+    #[serde(rename = "frontend")]
+    pub planned: Frontend,
+    pub kind: FrontendKind,
+    pub service: String,
+    /// The Service that was asked about lost this frontend to `service`, which is older.
+    pub is_taken: bool,
+    pub client: Client,
+    pub verdict: Verdict,
+    /// Why, unless the verdict is to forward.
+    pub reason: Option<String>,
+    pub backends: Vec<SocketAddr>,
+    pub excluded: Vec<Excluded>,
+    pub masquerade: bool,
+    /// The client is one of the backends, and is masqueraded whenever it reaches itself.
+    pub hairpin: bool,
+    pub affinity_seconds: Option<NonZeroU32>,
+    pub allowed_sources: Option<Vec<IpNet>>,
+    /// The younger Services that asked for the frontend too.
+    pub also_claimed_by: Vec<String>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Excluded {
+    pub endpoint: String,
+    pub reason: Exclusion,
+}
+
+impl Explainer<'_> {
+    pub(super) fn answer(&self, frontend: Frontend, from: Option<Origin>) -> Option<Answer> {
+        let route = self.planner.plan().routes.get(&frontend)?;
+        let mut claimants = self.planner.frontend_claims.claimants(&frontend);
+        let view = self.planner.view(self.cluster, claimants.next()?)?;
+        let port = view.port_at(frontend)?;
+        let client = self.client(from, frontend.family(), route.kind);
+        let source =
+            from.and_then(|from| if let Origin::Address(ip) = from { Some(ip) } else { None });
+
+        let excluded = view.excluded(frontend, port, route, client);
+        let blocked = source.filter(|ip| !route.admits(*ip));
+        let (verdict, reason) = match (blocked, route.action_for(client)) {
+            (Some(ip), _) => {
+                (Verdict::Drop, Some(format!("{ip} is outside loadBalancerSourceRanges")))
+            }
+            _ if route.allowed_sources.as_ref().is_some_and(|ranges| ranges.is_empty()) => {
+                (Verdict::Drop, Some("no entry of loadBalancerSourceRanges can be read".into()))
+            }
+            (None, Action::Forward(_)) => (Verdict::Forward, None),
+            (None, Action::Reject) => {
+                (Verdict::Reject, Some(view.why_none(frontend, port, &excluded)))
+            }
+            (None, Action::Drop) => {
+                let policy =
+                    if route.kind == FrontendKind::ClusterIp { "internal" } else { "external" };
+                let why = format!(
+                    "{policy}TrafficPolicy is Local, and no usable endpoint is on this node"
+                );
+                (Verdict::Drop, Some(why))
+            }
+        };
+        let forwards = verdict == Verdict::Forward;
+        let backends = if forwards { route.action_for(client).backends() } else { &[] };
+        Some(Answer {
+            planned: frontend,
+            kind: route.kind,
+            service: route.service.to_string(),
+            is_taken: false,
+            client,
+            verdict,
+            reason,
+            backends: backends.iter().map(Backend::address).collect(),
+            excluded,
+            masquerade: forwards && route.masquerade.applies_to(client),
+            hairpin: backends.iter().any(|backend| Some(backend.ip) == source),
+            affinity_seconds: route.affinity,
+            allowed_sources: route.allowed_sources.as_deref().map(Vec::from),
+            also_claimed_by: claimants.map(ToString::to_string).collect(),
+        })
+    }
+}
+
+impl ServiceView<'_> {
+    pub(super) fn port_at(&self, frontend: Frontend) -> Option<&ServicePort> {
+        self.service.ports.iter().find(|port| {
+            let number = if frontend.is_node_port() {
+                port.node_port.map(u16::from)
+            } else {
+                Some(port.port)
+            };
+            port.protocol == frontend.protocol && number == Some(frontend.port)
+        })
+    }
+
+    fn excluded(
+        &self,
+        frontend: Frontend,
+        port: &ServicePort,
+        route: &Route,
+        client: Client,
+    ) -> Vec<Excluded> {
+        let candidates = candidates(self.slices, frontend.family(), port);
+        let is_local = match route.kind {
+            FrontendKind::ClusterIp => self.service.internal_local,
+            _ => self.exposure().external_local && client == Client::Outside,
+        };
+        let zone = self.surroundings.zone.as_deref();
+        let sieve =
+            if is_local { Sieve::local(&candidates) } else { Sieve::cluster(&candidates, zone) };
+        let sieved = candidates.iter().filter_map(|it| {
+            Some(Excluded {
+                endpoint: it.backend.to_string(),
+                reason: sieve.excludes(it.endpoint)?,
+            })
+        });
+        let offering: BTreeSet<_> = candidates.iter().map(|it| it.backend.ip).collect();
+        let slices = self.slices.iter().filter(|slice| slice.family == frontend.family());
+        let all: BTreeSet<_> = slices.flat_map(|slice| &slice.endpoints).map(|it| it.ip).collect();
+        let portless = all.difference(&offering);
+        let portless = portless
+            .map(|ip| Excluded { endpoint: ip.to_string(), reason: Exclusion::NoSuchPortName });
+        sieved.chain(portless).collect()
+    }
+
+    fn why_none(&self, frontend: Frontend, port: &ServicePort, excluded: &[Excluded]) -> String {
+        let family = frontend.family();
+        let slices = || self.slices.iter().filter(|slice| slice.family == family);
+        let named = |name: &str, protocol: Protocol| format!("{name:?} ({protocol})");
+        if slices().next().is_none() {
+            format!("the Service has no {family} EndpointSlice")
+        } else if excluded.is_empty() {
+            "its EndpointSlices hold no endpoint; does the selector match any pod?".into()
+        } else if excluded.iter().all(|it| it.reason == Exclusion::NoSuchPortName) {
+            let offered =
+                slices().flat_map(|slice| &slice.ports).map(|it| named(&it.name, it.protocol));
+            let offered = match offered.sorted().dedup().join(", ") {
+                none if none.is_empty() => "none: does targetPort name a port of the pods?".into(),
+                some => some,
+            };
+            format!(
+                "no endpoint has a port named {}; they have {offered}",
+                named(&port.name, port.protocol)
+            )
+        } else {
+            "no endpoint is ready".into()
+        }
+    }
+}

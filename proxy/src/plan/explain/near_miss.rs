@@ -1,0 +1,135 @@
+//! For an address or a name that nothing serves: what comes close, and why it does not count.
+
+use std::net::IpAddr;
+
+use itertools::Itertools;
+
+use super::{Explainer, Target};
+use crate::net::{Family, Protocol};
+use crate::plan::Frontend;
+use crate::state::{ObjectKey, Service, Unproxied};
+
+const MOST_NOTES: usize = 12;
+
+/// Why those of `services` that `target` names are by design not proxied.
+pub(crate) fn not_ours<'a>(
+    target: &Target,
+    services: impl Iterator<Item = (&'a ObjectKey, &'a Service)>,
+) -> Vec<String> {
+    let named = services.filter(|(key, service)| match target {
+        Target::Address(address) => has_address(service, address.ip()),
+        Target::Service(asked) => asked == *key,
+    });
+    named.filter_map(|(key, service)| why_not_ours(key, service)).sorted().collect()
+}
+
+fn why_not_ours(key: &ObjectKey, service: &Service) -> Option<String> {
+    Some(match service.unproxied.as_ref()? {
+        Unproxied::Headless => {
+            format!("Service {key} is headless: clients reach its pods through DNS")
+        }
+        Unproxied::ExternalName => {
+            format!("Service {key} is an ExternalName, which only DNS serves")
+        }
+        Unproxied::OtherProxy(proxy) => format!(
+            "Service {key} belongs to another proxy: its label service.kubernetes.io/service-proxy-name is {proxy:?}"
+        ),
+    })
+}
+
+fn has_address(service: &Service, ip: IpAddr) -> bool {
+    let exposed = service
+        .exposure
+        .iter()
+        .flat_map(|it| [&it.external_ips, &it.load_balancer_ips, &it.proxy_mode_ips]);
+    service.cluster_ips.iter().chain(exposed.flatten()).contains(&ip)
+}
+
+impl Explainer<'_> {
+    pub(super) fn near_misses(&self, asked: Frontend) -> Vec<String> {
+        let plan = self.planner.plan();
+        let Some(node) = plan.families.get(&asked.family()) else {
+            return vec![format!("this node has {} switched off", asked.family())];
+        };
+        let mut notes = Vec::new();
+        let same_address = plan.routes_within(asked.ip.into()).filter(|(it, _)| !it.is_node_port());
+        for (frontend, route) in same_address.sorted_by_key(|(it, _)| it.port != asked.port) {
+            let differs = if frontend.port == asked.port { "protocol" } else { "port" };
+            notes.push(format!("another {differs}: {frontend} is {}", route.service));
+        }
+        for protocol in Protocol::ALL {
+            let Some(route) =
+                plan.routes.get(&Frontend::node_port(asked.family(), asked.port, protocol))
+            else {
+                continue;
+            };
+            let node_port =
+                format!("{}/{protocol} is the NodePort of {}", asked.port, route.service);
+            notes.push(if node.has_node_ports_at(asked.ip) {
+                format!("another protocol: {node_port}")
+            } else {
+                let addresses = node.node_port_addresses.iter().format(", ");
+                format!("{node_port}, which answers at [{addresses}]; see --nodeport-addresses")
+            });
+        }
+        let quoted = format!("\"{}\"", asked.ip);
+        let related = self.cluster.services().filter(|(_, service)| {
+            has_address(service, asked.ip) || service.problems.iter().any(|it| it.contains(&quoted))
+        });
+        notes.extend(related.map(|(key, _)| key).sorted().flat_map(|key| self.flaws(key)));
+        notes.truncate(MOST_NOTES);
+        notes
+    }
+
+    pub(super) fn similar_names(&self, asked: &ObjectKey) -> Vec<String> {
+        let is_similar = |key: &&ObjectKey| {
+            key.name == asked.name
+                || (key.namespace == asked.namespace && key.name.contains(&*asked.name))
+        };
+        let similar = self.cluster.services().map(|(key, _)| key).filter(is_similar).sorted();
+        let mut notes: Vec<String> =
+            similar.take(MOST_NOTES).map(|key| format!("there is a Service {key}")).collect();
+        if !self.cluster.slices_of(asked).is_empty() {
+            notes.push(format!("some EndpointSlices name {asked} as their Service"));
+        }
+        notes
+    }
+
+    /// All that keeps a Service, or a part of it, out of the plan.
+    pub(super) fn flaws(&self, key: &ObjectKey) -> Vec<String> {
+        let Some(view) = self.planner.view(self.cluster, key) else { return Vec::new() };
+        if let Some(why) = why_not_ours(key, view.service) {
+            return vec![why];
+        }
+        let mut notes =
+            Vec::from_iter(self.skipped(key).map(|what| format!("Service {key}: skipped {what}")));
+        for family in view.service.cluster_ips.iter().map(|ip| Family::of(*ip)) {
+            if !self.planner.plan().families.contains_key(&family) {
+                notes.push(format!(
+                    "Service {key} has an {family} address, and this node has {family} switched off"
+                ));
+            }
+        }
+        for ip in &view.exposure().proxy_mode_ips {
+            notes.push(format!("Service {key} has ipMode Proxy at {ip}, so traffic goes to the load balancer itself"));
+        }
+        if view.surroundings.ignore_external_ips && !view.exposure().external_ips.is_empty() {
+            notes.push(format!(
+                "Service {key} has externalIPs, and the gate AllowServiceExternalIPs is off"
+            ));
+        }
+        notes
+    }
+
+    /// The values of a Service and of its slices that were left out, or the reason that all were.
+    pub(super) fn skipped(&self, key: &ObjectKey) -> impl Iterator<Item = String> {
+        let refusal = self.planner.services.get(key).and_then(|it| it.plan.refusal.as_ref());
+        let own = self.cluster.service(key).into_iter().flat_map(|service| &service.problems);
+        let of_slices = self.cluster.slices_of(key).iter().flat_map(|slice| &slice.problems);
+        let refusal = refusal.map(|why| format!("all of it, because {why}"));
+        refusal
+            .into_iter()
+            .chain(own.cloned())
+            .chain(of_slices.map(|it| format!("an EndpointSlice's {it}")).sorted())
+    }
+}

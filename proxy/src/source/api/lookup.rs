@@ -1,0 +1,83 @@
+//! One-off questions to the API server, on behalf of the commands.
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::authorization::v1::{
+    ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
+};
+use serde::{Deserialize, Serialize};
+
+use super::watch::Collection;
+use super::{Api, COMMAND_PATIENCE};
+use crate::source::convert::PROXY_NAME_LABEL;
+use crate::source::wire;
+use crate::state::{Pending, Service};
+
+/// Verb, group and resource.
+const RIGHTS: [(&str, &str, &str); 7] = [
+    ("list", "", "services"),
+    ("watch", "", "services"),
+    ("list", "discovery.k8s.io", "endpointslices"),
+    ("watch", "discovery.k8s.io", "endpointslices"),
+    ("list", "", "nodes"),
+    ("watch", "", "nodes"),
+    ("create", "events.k8s.io", "events"),
+];
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Access {
+    Granted,
+    /// With the reason.
+    Unreachable(String),
+    /// Each as in `list services`.
+    Lacks(Vec<String>),
+    /// With the name that was looked for.
+    NoNode(String),
+}
+
+impl Api {
+    /// Whether these credentials are enough for the proxy.
+    pub(crate) async fn access(&self) -> Access {
+        let checked = tokio::time::timeout(COMMAND_PATIENCE, self.check_access()).await;
+        let checked = checked.context("it does not answer").flatten();
+        checked.unwrap_or_else(|error| Access::Unreachable(error.root_cause().to_string()))
+    }
+
+    async fn check_access(&self) -> Result<Access> {
+        let reviews = kube::Api::<SelfSubjectAccessReview>::all(self.client.clone());
+        let mut lacking = Vec::new();
+        for (verb, group, resource) in RIGHTS {
+            let resource_attributes = Some(ResourceAttributes {
+                verb: Some(verb.into()),
+                group: Some(group.into()),
+                resource: Some(resource.into()),
+                ..ResourceAttributes::default()
+            });
+            let spec = SelfSubjectAccessReviewSpec { resource_attributes, ..Default::default() };
+            let review = SelfSubjectAccessReview { spec, ..Default::default() };
+            let review = reviews.create(&kube::api::PostParams::default(), &review).await?;
+            if !review.status.is_some_and(|status| status.allowed) {
+                lacking.push(format!("{verb} {resource}"));
+            }
+        }
+        Ok(if !lacking.is_empty() {
+            Access::Lacks(lacking)
+        } else if self.node(COMMAND_PATIENCE).snapshot::<wire::Node>().await?.objects.is_empty() {
+            Access::NoNode(self.node_name.to_string())
+        } else {
+            Access::Granted
+        })
+    }
+
+    /// The Services that the proxy's watch leaves out: other proxies', and headless ones.
+    pub(crate) async fn unwatched_services(&self) -> Result<Pending<Service>> {
+        let with = |labels: Option<&str>, fields: Option<&str>| Collection {
+            labels: labels.map(String::from),
+            fields: fields.map(String::from),
+            ..self.services(COMMAND_PATIENCE)
+        };
+        let mut services = with(Some(PROXY_NAME_LABEL), None).snapshot::<wire::Service>().await?;
+        let headless = with(None, Some("spec.clusterIP=None")).snapshot::<wire::Service>().await?;
+        services.objects.extend(headless.objects);
+        Ok(services)
+    }
+}
