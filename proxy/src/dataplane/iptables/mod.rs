@@ -13,7 +13,7 @@ mod tree;
 
 use anyhow::{Context, Result};
 
-use super::xtables::{self, Forward, Host, Keeper, Variant, all_of, at_once};
+use super::xtables::{self, Forward, Host, Keeper, Table, Variant, all_of, at_once};
 use super::{Dataplane, Drift, leftovers};
 use crate::config::{DataplaneSettings, Mode};
 use crate::kernel::sysctl;
@@ -41,25 +41,17 @@ pub(crate) fn render(plan: &Plan, settings: &DataplaneSettings, family: Option<F
 struct Iptables {
     settings: DataplaneSettings,
     variant: Variant,
-    forward: Forward,
     families: [FamilyTables; 2],
-}
-
-struct FamilyTables {
-    keeper: Keeper,
-    /// What the kernel holds. `None` for a family that is not proxied.
-    layout: Option<Layout>,
 }
 
 impl Iptables {
     fn new(host: &Host, variant: Variant, settings: &DataplaneSettings) -> Iptables {
-        let tables = |family| FamilyTables { keeper: host.keeper(variant, family), layout: None };
-        Iptables {
-            settings: settings.clone(),
-            variant,
-            forward: Forward::new(host, settings.mark, Some(variant)),
-            families: Family::ALL.map(tables),
-        }
+        let families = Family::ALL.map(|family| FamilyTables {
+            forward: Forward::new(host, settings.mark, Some(variant)).only(family),
+            keeper: host.keeper(variant, family),
+            layout: None,
+        });
+        Iptables { settings: settings.clone(), variant, families }
     }
 }
 
@@ -71,33 +63,25 @@ impl Dataplane for Iptables {
             drop_invalid: liberal.unwrap_or(0) == 0,
             count: counters::create(),
         };
-        self.forward.reconcile(plan)?;
-        all_of(at_once(&mut self.families, |FamilyTables { keeper, layout }| {
-            *layout = Layout::of(plan, keeper.family(), options);
-            match layout {
-                Some(layout) => keeper.reconcile(&layout.rules(plan)),
-                None => keeper.remove_proxy_chains(&[xtables::Table::Nat, xtables::Table::Filter]),
-            }
-        }))?;
-        // Only now, with the rule in place that keeps neighbours off the loopback range.
-        if plan.families.values().any(|family| family.localhost_node_ports.is_some()) {
-            sysctl::ensure("net/ipv4/conf/all/route_localnet", 1)?;
-        }
-        Ok(())
+        all_of(at_once(&mut self.families, |tables| tables.reconcile(plan, options)))
     }
 
     fn apply(&mut self, change: &Change, plan: &Plan) -> Result<()> {
-        let batches = self.families.iter_mut().filter_map(|FamilyTables { keeper, layout }| {
-            let edits = layout.as_mut()?.edits(change);
-            edits.iter().any(|edit| !edit.is_empty()).then_some((keeper, edits))
+        if self.families.iter().any(|tables| tables.layout.is_none() && tables.is_used(plan)) {
+            return self.reconcile(plan);
+        }
+        let batches = self.families.iter_mut().filter_map(|tables| {
+            let edits = tables.layout.as_mut()?.edits(change);
+            edits.iter().any(|edit| !edit.is_empty()).then_some((&mut tables.keeper, edits))
         });
         all_of(at_once(batches, |(keeper, edits)| keeper.edit(edits)))?;
-        self.forward.apply(change, plan)
+        all_of(self.families.iter_mut().map(|tables| tables.forward.apply(change, plan)))
     }
 
     fn drift(&mut self, plan: &Plan) -> Result<Drift> {
-        let mut drift = self.forward.drift(plan)?;
-        for FamilyTables { keeper, layout } in &mut self.families {
+        let mut drift = Drift::default();
+        for FamilyTables { forward, keeper, layout } in &mut self.families {
+            drift.absorb(forward.drift(plan)?);
             if let Some(layout) = layout {
                 drift.absorb(keeper.drift(&layout.rules(plan))?);
             }
@@ -112,5 +96,42 @@ impl Dataplane for Iptables {
 
     fn take_over(&mut self, _plan: &Plan) -> Result<()> {
         leftovers::take_over(Mode::Iptables, Some(self.variant), &self.settings)
+    }
+}
+
+struct FamilyTables {
+    forward: Forward,
+    keeper: Keeper,
+    /// What the kernel holds. `None` for a family that is not proxied, or has no rules yet.
+    layout: Option<Layout>,
+}
+
+impl FamilyTables {
+    fn reconcile(&mut self, plan: &Plan, options: Options) -> Result<()> {
+        let family = self.keeper.family();
+        self.layout = None;
+        let Some(layout) = Layout::of(plan, family, options) else {
+            return self.keeper.remove_proxy_chains(&[Table::Nat, Table::Filter]);
+        };
+        self.forward.reconcile(plan)?;
+        if let Err(error) = self.keeper.reconcile(&layout.rules(plan)) {
+            // Many IPv4 clusters run on nodes that have IPv6 but no NAT for it.
+            let is_spare = !self.is_used(plan) && !plan.routes.is_empty();
+            if !is_spare || self.keeper.has_table(Table::Nat)? {
+                return Err(error);
+            }
+            tracing::warn!("cannot write the {family} rules, which no Service needs: {error:#}");
+            return Ok(());
+        }
+        self.layout = Some(layout);
+        // Only now, with the rule in place that keeps neighbours off the loopback range.
+        if plan.families[&family].localhost_node_ports.is_some() {
+            sysctl::ensure("net/ipv4/conf/all/route_localnet", 1)?;
+        }
+        Ok(())
+    }
+
+    fn is_used(&self, plan: &Plan) -> bool {
+        plan.routes_of(self.keeper.family()).next().is_some()
     }
 }

@@ -18,7 +18,8 @@ pub(crate) struct Forward {
 
 struct FilterTable {
     keeper: Keeper,
-    /// The mode itself writes to this table, so it is created, and a failure there is an error.
+    /// The mode itself writes to this table, so it is created, and a failure there is an error
+    /// once the family has a Service.
     required: bool,
     last_warning: Option<String>,
 }
@@ -33,6 +34,12 @@ impl Forward {
             last_warning: None,
         });
         Forward { mark, tables: tables.collect() }
+    }
+
+    /// Keeps only the tables of `family`, so that the other's faults do not hold it up.
+    pub(crate) fn only(mut self, family: Family) -> Forward {
+        self.tables.retain(|table| table.keeper.family() == family);
+        self
     }
 
     /// Call this before writing rules that translate, so that their first packet passes.
@@ -85,13 +92,14 @@ impl FilterTable {
         step: fn(&mut Keeper, &[Rules<'_>]) -> Result<T>,
     ) -> Result<T> {
         let (variant, family) = (self.keeper.variant(), self.keeper.family());
+        let create = self.required && self.last_warning.is_none();
         if !plan.families.contains_key(&family)
-            || !(self.required || self.keeper.has_table(Table::Filter)?)
+            || !(create || self.keeper.has_table(Table::Filter)?)
         {
             return Ok(T::default());
         }
         match step(&mut self.keeper, &[Forward::rules(plan, mark, family)]) {
-            Err(error) if !self.required => {
+            Err(error) if !self.required || plan.routes_of(family).next().is_none() => {
                 let error = format!("{error:#}");
                 if self.last_warning.as_ref() != Some(&error) {
                     tracing::warn!(%variant, %family, error, "cannot accept Service traffic in \

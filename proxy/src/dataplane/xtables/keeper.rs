@@ -36,7 +36,7 @@ impl Keeper {
         self.tool.variant
     }
 
-    pub(super) fn has_table(&self, table: Table) -> Result<bool> {
+    pub(crate) fn has_table(&self, table: Table) -> Result<bool> {
         probe::exists(self.tool.variant, self.tool.family, table)
     }
 

@@ -1,0 +1,144 @@
+//! The iptables tools misbehave. Traffic goes on, and the change arrives once they work again.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use shunt_lab::{Family, Lab, Mode, Scenario, Source, eventually, scenario, tools};
+
+pub fn all() -> Vec<Scenario> {
+    let with_own_path = |scenario: Scenario| {
+        let scenario =
+            scenario.modes(&[Mode::Iptables]).family(Family::V4).source(Source::Manifests);
+        scenario.flags(&["--iptables-sync-period=300ms"]).unstarted().shunt_only()
+    };
+    vec![
+        with_own_path(scenario!(a_failing_restore_loses_no_change)),
+        with_own_path(scenario!(a_hanging_restore_is_killed)),
+        with_own_path(scenario!(a_missing_restore_is_named)),
+        with_own_path(scenario!(ipv4_services_need_no_ip6tables)),
+        with_own_path(scenario!(nftables_mode_needs_no_iptables)).modes(&[Mode::Nftables]),
+        scenario!(a_change_waits_for_the_xtables_lock).modes(&[Mode::IptablesLegacy]),
+    ]
+}
+
+fn a_failing_restore_loses_no_change(lab: &Lab) -> Result<()> {
+    let script = "echo no memory left >&2; exit 3";
+    survives(lab, |restore| write_script(restore, script), "no memory left")
+}
+
+fn a_hanging_restore_is_killed(lab: &Lab) -> Result<()> {
+    // It mends itself, so that only one run has to be waited out.
+    let real = tools::find("xtables-nft-multi")?;
+    let script = format!("/bin/ln -sf {} \"$0\"; /bin/sleep 600", real.display());
+    survives(lab, |restore| write_script(restore, &script), "iptables-restore hung")
+}
+
+fn a_missing_restore_is_named(lab: &Lab) -> Result<()> {
+    survives(lab, |_| Ok(()), "iptables-restore is not on PATH")
+}
+
+/// Replaces `iptables-restore` by whatever `sabotage` puts at its path.
+fn survives(lab: &Lab, sabotage: impl Fn(&Path) -> Result<()>, complaint: &str) -> Result<()> {
+    let web = lab.service("web").endpoints([&lab.a1]);
+    let path = start_with(lab, &["iptables", "ip6tables"])?;
+    lab.apply(&web)?;
+    let traffic = lab.pod.tcp(web.cluster_ip()).keep_reaching(&[&lab.a1, &lab.a2])?;
+
+    let restore = path.join("iptables-restore");
+    fs::remove_file(&restore)?;
+    sabotage(&restore)?;
+    lab.put(&web.endpoints([&lab.a2]))?;
+    health_becomes(lab, 503)?;
+    lab.proxy.logged(&[complaint])?;
+
+    link_tool(&path, "iptables-restore")?;
+    eventually(|| lab.pod.tcp(web.cluster_ip()).reaches(&[&lab.a2]))?;
+    health_becomes(lab, 200)?;
+    traffic.finish()?.flawless()?;
+    let metrics = lab.node_a.http_get((Family::V4.loopback(), 10249).into(), "/metrics")?.body;
+    let failures =
+        r#"kubeproxy_sync_proxy_rules_iptables_restore_failures_total{ip_family="IPv4"} "#;
+    let count = metrics.lines().find_map(|line| line.strip_prefix(failures));
+    ensure!(count.is_some_and(|count| count != "0"), "{count:?} failures were counted");
+    Ok(())
+}
+
+fn ipv4_services_need_no_ip6tables(lab: &Lab) -> Result<()> {
+    let web = lab.service("web").endpoints([&lab.a1]);
+    lab.put(&web)?;
+    lab.remove(&lab.service("lab-marker-ipv6").families(&[Family::V6]))?;
+    let path = start_with(lab, &["iptables"])?;
+    eventually(|| lab.pod.tcp(web.cluster_ip()).reaches(&[&lab.a1]))?;
+    health_becomes(lab, 200)?;
+
+    link_tool(&path, "ip6tables")?;
+    link_tool(&path, "ip6tables-restore")?;
+    let six = lab.service("six").families(&[Family::V6]).endpoints([&lab.a1]);
+    lab.apply(&six)?;
+    lab.pod.tcp(six.cluster_ip()).reaches(&[&lab.a1]).map(drop)
+}
+
+fn nftables_mode_needs_no_iptables(lab: &Lab) -> Result<()> {
+    lab.iptables("-A FORWARD -p tcp --dport 9 -j DROP")?;
+    let web = lab.service("web").endpoints([&lab.a1]);
+    start_with(lab, &[])?;
+    lab.apply(&web)?;
+    lab.pod.tcp(web.cluster_ip()).reaches(&[&lab.a1])?;
+    health_becomes(lab, 200)?;
+    let warnings = lab.proxy.logged(&["filter table", "not on PATH"])?;
+    ensure!(warnings.len() == 1, "{warnings:#?}");
+    Ok(())
+}
+
+fn a_change_waits_for_the_xtables_lock(lab: &Lab) -> Result<()> {
+    let web = lab.service("web").endpoints([&lab.a1]);
+    lab.apply(&web)?;
+    let lock = lab.node_a.enter(|| Ok(File::create("/run/xtables.lock")?))?;
+    lock.lock()?;
+    lab.put(&web.endpoints([&lab.a2]))?;
+    let inode = format!(":{} ", lock.metadata()?.ino());
+    eventually(|| {
+        let locks = fs::read_to_string("/proc/locks")?;
+        let is_waiter = |line: &str| line.contains("->") && line.contains(&inode);
+        ensure!(locks.lines().any(is_waiter), "nobody waits for the lock");
+        Ok(())
+    })?;
+    let probe = lab.pod.tcp(web.cluster_ip());
+    probe.reaches(&[&lab.a1])?;
+    lock.unlock()?;
+    eventually(|| probe.reaches(&[&lab.a2])).map(drop)
+}
+
+/// Starts the proxy with only these tools and their restores on its PATH, and returns that folder.
+fn start_with(lab: &Lab, names: &[&str]) -> Result<PathBuf> {
+    let path = lab.folder().join("path");
+    fs::create_dir(&path)?;
+    for name in names {
+        link_tool(&path, name)?;
+        link_tool(&path, &format!("{name}-restore"))?;
+    }
+    let mut command = lab.proxy.command(lab.launch())?;
+    command.env("PATH", &path);
+    lab.proxy.start_command(command, lab.mode())?;
+    Ok(path)
+}
+
+fn link_tool(path: &Path, name: &str) -> Result<()> {
+    symlink(tools::find("xtables-nft-multi")?, path.join("new"))?;
+    Ok(fs::rename(path.join("new"), path.join(name))?)
+}
+
+fn write_script(path: &Path, script: &str) -> Result<()> {
+    fs::write(path, format!("#!/bin/sh\n{script}\n"))?;
+    Ok(fs::set_permissions(path, fs::Permissions::from_mode(0o755))?)
+}
+
+fn health_becomes(lab: &Lab, wanted: u16) -> Result<()> {
+    eventually(|| {
+        let status = lab.node_a.http_get((Family::V4.loopback(), 10256).into(), "/healthz")?.status;
+        ensure!(status == wanted, "/healthz says {status}");
+        Ok(())
+    })
+}
