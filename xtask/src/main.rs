@@ -1,5 +1,6 @@
 //! `cargo xtask`: each task installs what it lacks, then does its job.
 
+mod ebpf;
 mod setup;
 mod test;
 #[path = "../../tests/src/tools.rs"]
@@ -19,6 +20,8 @@ enum Task {
     Setup,
     /// Check format and lints, then run every test
     Test,
+    /// Rebuild the eBPF object after a change under ebpf/
+    Ebpf,
 }
 
 fn main() -> ExitCode {
@@ -37,5 +40,6 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Setup => setup::everything(sh),
         Task::Test => test::run(sh),
+        Task::Ebpf => ebpf::build(sh),
     }
 }

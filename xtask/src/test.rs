@@ -10,6 +10,7 @@ pub fn run(sh: &Shell) -> Result<()> {
     setup::everything(sh)?;
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo clippy --locked --workspace --all-targets -- -D warnings").run()?;
+    crate::ebpf::lint(sh)?;
     cmd!(sh, "cargo build --locked --workspace --bins").run()?;
     cmd!(sh, "cargo test --locked --workspace --no-fail-fast").run()?;
     Ok(())

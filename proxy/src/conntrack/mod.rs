@@ -88,6 +88,7 @@ fn sweep(shared: &Mutex<Shared>, mark: u32) -> Result<()> {
         SYNC.conntrack_duration.of(family).observe(started.elapsed().as_secs_f64());
         SYNC.conntrack_deleted.of(family).inc_by(deleted as u64);
         if deleted > 0 {
+            crate::dataplane::ebpf::end_leases();
             tracing::debug!(%family, deleted, took = ?started.elapsed(), "cleared stale UDP flows");
         }
         Ok(())

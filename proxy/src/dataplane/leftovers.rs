@@ -4,7 +4,7 @@ use anyhow::Result;
 use itertools::iproduct;
 
 use super::xtables::{Forward, Host, Table, Variant, all_of};
-use super::{iptables, nftables};
+use super::{ebpf, iptables, nftables};
 use crate::config::{DataplaneSettings, Mode};
 use crate::net::Family;
 
@@ -30,6 +30,9 @@ fn remove_all_but(
 ) -> Result<()> {
     let host = Host::default();
     let mut outcomes = Vec::new();
+    if kept != Some(Mode::Ebpf) {
+        outcomes.push(ebpf::remove_ours(settings));
+    }
     // Before the ipsets and counters, which the kernel keeps while a rule uses them.
     for (variant, family) in iproduct!(Variant::ALL, Family::ALL) {
         // A mode's reconcile has already replaced the chains of the tables that it writes.

@@ -1,5 +1,6 @@
 //! From plan to kernel. Each mode compiles purely and applies separately; none decides policy.
 
+pub(crate) mod ebpf;
 pub(crate) mod iptables;
 pub(crate) mod leftovers;
 pub(crate) mod nftables;
@@ -16,6 +17,7 @@ pub(crate) fn open(mode: Mode, settings: &DataplaneSettings) -> Result<Box<dyn D
     match mode {
         Mode::Iptables => iptables::open(settings),
         Mode::Nftables => nftables::open(settings),
+        Mode::Ebpf => ebpf::open(settings),
         other => anyhow::bail!("this build has no {other} mode"),
     }
 }
@@ -30,6 +32,7 @@ pub(crate) fn render(
     match mode {
         Mode::Iptables => iptables::render(plan, settings, family),
         Mode::Nftables => nftables::render(plan, settings, family),
+        Mode::Ebpf => ebpf::render(plan, settings, family),
         other => format!("# this build has no {other} mode\n"),
     }
 }

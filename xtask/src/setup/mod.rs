@@ -1,5 +1,6 @@
 //! Installs what a task needs and the machine lacks. Every step is cheap when nothing is missing.
 
+mod ebpf;
 mod kubernetes;
 
 use std::path::Path;
@@ -7,6 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
+pub use self::ebpf::{bpf_linker, objcopy, rust_source};
 pub use self::kubernetes::kubernetes;
 use crate::tools;
 

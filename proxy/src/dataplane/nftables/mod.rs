@@ -27,10 +27,6 @@ pub(crate) use render::render;
 const TABLE: &str = "shunt";
 const KUBE_PROXY_TABLE: &str = "kube-proxy";
 
-/// The priority that ebpf mode gives the first packet of a connection which its socket layer has
-/// translated. The table marks that connection as ours and leaves its addresses alone.
-pub(crate) const TRANSLATED_PRIORITY: u32 = 0x7368_0001;
-
 struct Nftables {
     tables: Tables,
     forward: xtables::Forward,

@@ -6,7 +6,6 @@ use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 use super::Census;
 use super::elements::{SHARD_MASK, ending_in, shard_chain};
 use super::sets::{Lane, MASQUERADES, Scope, SetId};
-use crate::dataplane::nftables::TRANSLATED_PRIORITY;
 use crate::dataplane::nftables::model::Address::{Destination, Source};
 use crate::dataplane::nftables::model::{Chain, Expr, Hook, Mark, Rule, Statement, Verdict};
 use crate::net::Family;
@@ -63,7 +62,7 @@ impl Builder<'_> {
             ]),
         ];
         let translated = vec![rule([
-            Statement::HasPriority(TRANSLATED_PRIORITY),
+            Statement::HasPriority(shunt_maps::TRANSLATED_PRIORITY),
             Statement::ClearPriority,
             Statement::SetBit(Mark::Connection, self.mark),
             Statement::Verdict(Verdict::Accept),

@@ -1,0 +1,264 @@
+//! The headers of a plain TCP or UDP packet in an Ethernet frame, for both families.
+
+use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
+use bytemuck::{Pod, Zeroable};
+use shunt_maps::{Address, Arrival, Flow, Tuple, fold};
+
+use crate::kernel::{Packet, TCP, UDP};
+
+const ETHERNET: usize = 14;
+const SHORTEST_FRAME: u32 = 60;
+const TCP_HEADER: usize = 20;
+const UDP_HEADER: usize = 8;
+const PORTS: usize = 4;
+
+pub trait Ip: Pod {
+    const VERSION: u16;
+
+    /// False for options, fragments and other versions.
+    fn is_plain(&self) -> bool;
+    /// With this header.
+    fn length(&self) -> u32;
+    fn protocol(&self) -> u16;
+    fn ttl(&self) -> u8;
+    fn dscp(&self) -> u8;
+    fn addresses(&self) -> (Address, Address);
+    /// Applies the flow's addresses and hops. Returns what that adds to the sum of this header.
+    fn translate(&mut self, flow: &Flow) -> u32;
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Ipv4 {
+    version_and_words: u8,
+    class: u8,
+    length: u16,
+    id: u16,
+    fragment: u16,
+    ttl: u8,
+    protocol: u8,
+    checksum: u16,
+    source: u32,
+    destination: u32,
+}
+
+impl Ipv4 {
+    pub const ETHERTYPE: u16 = 0x0800_u16.to_be();
+    const DONT_FRAGMENT: u16 = 0x4000_u16.to_be();
+}
+
+impl Ip for Ipv4 {
+    const VERSION: u16 = 4;
+
+    fn is_plain(&self) -> bool {
+        self.version_and_words == 0x45 && self.fragment & !Ipv4::DONT_FRAGMENT == 0
+    }
+
+    fn length(&self) -> u32 {
+        u16::from_be(self.length).into()
+    }
+
+    fn protocol(&self) -> u16 {
+        self.protocol.into()
+    }
+
+    fn ttl(&self) -> u8 {
+        self.ttl
+    }
+
+    fn dscp(&self) -> u8 {
+        self.class >> 2
+    }
+
+    fn addresses(&self) -> (Address, Address) {
+        (Address::v4(self.source), Address::v4(self.destination))
+    }
+
+    fn translate(&mut self, flow: &Flow) -> u32 {
+        self.source = flow.translated.source.0[3];
+        self.destination = flow.translated.destination.0[3];
+        self.ttl -= flow.hops;
+        let added = u32::from(flow.address_sum) + u32::from(!u16::from_ne_bytes([flow.hops, 0]));
+        self.checksum = !fold(u32::from(!self.checksum) + added);
+        0
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Ipv6 {
+    version_class_and_label: u32,
+    payload_length: u16,
+    next_header: u8,
+    hop_limit: u8,
+    source: Address,
+    destination: Address,
+}
+
+impl Ipv6 {
+    pub const ETHERTYPE: u16 = 0x86dd_u16.to_be();
+}
+
+impl Ip for Ipv6 {
+    const VERSION: u16 = 6;
+
+    fn is_plain(&self) -> bool {
+        u32::from_be(self.version_class_and_label) >> 28 == 6
+    }
+
+    fn length(&self) -> u32 {
+        u32::from(u16::from_be(self.payload_length)) + size_of::<Ipv6>() as u32
+    }
+
+    fn protocol(&self) -> u16 {
+        self.next_header.into()
+    }
+
+    fn ttl(&self) -> u8 {
+        self.hop_limit
+    }
+
+    fn dscp(&self) -> u8 {
+        (u32::from_be(self.version_class_and_label) >> 22) as u8 & 0x3f
+    }
+
+    fn addresses(&self) -> (Address, Address) {
+        (self.source, self.destination)
+    }
+
+    fn translate(&mut self, flow: &Flow) -> u32 {
+        self.source = flow.translated.source;
+        self.destination = flow.translated.destination;
+        self.hop_limit -= flow.hops;
+        u32::from(flow.address_sum) + u32::from(!u16::from_ne_bytes([0, flow.hops]))
+    }
+}
+
+#[repr(C, align(8))]
+pub struct Frame<I> {
+    /// Not on the wire. It aligns the IP header.
+    lead: u16,
+    pub macs: [u16; 6],
+    ethertype: u16,
+    pub ip: I,
+    source_port: u16,
+    destination_port: u16,
+    /// From here on the fields are TCP's.
+    sequence: [u8; 4],
+    acknowledgement: u32,
+    data_offset: u8,
+    flags: u8,
+    rest: [u16; 3],
+}
+
+impl<I: Ip> Frame<I> {
+    const TRANSPORT: usize = ETHERNET + size_of::<I>();
+
+    #[inline(always)]
+    pub fn empty() -> Self {
+        // SAFETY: every field is plain data, for which zeros are valid.
+        unsafe { core::mem::zeroed() }
+    }
+
+    /// The frame up to `transport` bytes into the transport header.
+    #[inline(always)]
+    fn wire(&mut self, transport: usize) -> &mut [u8] {
+        let length = Self::TRANSPORT + transport.min(TCP_HEADER);
+        // SAFETY: the fields after `lead` are plain data without padding, and at least this long.
+        unsafe { core::slice::from_raw_parts_mut((&raw mut *self).cast::<u8>().add(2), length) }
+    }
+
+    /// Fails for any packet that needs more than a change of addresses, ports and TTL.
+    #[inline(always)]
+    pub fn load(&mut self, packet: Packet) -> Option<()> {
+        let frame_length = packet.length();
+        if frame_length as usize >= Self::TRANSPORT + TCP_HEADER {
+            packet.load(self.wire(TCP_HEADER))?;
+        } else {
+            packet.load(self.wire(UDP_HEADER))?;
+        }
+        let header = match self.ip.protocol() {
+            TCP => TCP_HEADER,
+            UDP => UDP_HEADER,
+            _ => return None,
+        };
+        let claimed = self.ip.length() + ETHERNET as u32;
+        let whole =
+            claimed == frame_length || (claimed < frame_length && frame_length == SHORTEST_FRAME);
+        let has_header = claimed as usize >= Self::TRANSPORT + header;
+        (whole && has_header && self.ip.is_plain() && !packet.has_vlan_tag()).then_some(())
+    }
+
+    #[inline(always)]
+    pub fn tuple(&self) -> Tuple {
+        let (source, destination) = self.ip.addresses();
+        Tuple {
+            source,
+            destination,
+            source_port: self.source_port,
+            destination_port: self.destination_port,
+            protocol: self.ip.protocol(),
+            version: I::VERSION,
+        }
+    }
+
+    #[inline(always)]
+    pub fn arrival(&self, packet: Packet) -> Arrival {
+        Arrival {
+            link: packet.link(),
+            mark: packet.mark(),
+            destination_mac: [self.macs[0], self.macs[1], self.macs[2]],
+            dscp: self.ip.dscp().into(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_tcp(&self) -> bool {
+        self.ip.protocol() == TCP
+    }
+
+    /// Whether conntrack must see the packet: TCP with SYN, FIN or RST, or without ACK.
+    #[inline(always)]
+    pub fn changes_state(&self) -> bool {
+        const ACK: u8 = 0x10;
+        const FIN_SYN_RST: u8 = 0x07;
+        self.is_tcp() && self.flags & (ACK | FIN_SYN_RST) != ACK
+    }
+
+    #[inline(always)]
+    pub fn sequence_quarter(&self) -> u8 {
+        (self.sequence[0] >> 6) + 1
+    }
+
+    /// The length that must fit the MTU: the packet's, or that of each of its segments.
+    #[inline(always)]
+    pub fn size(&self, packet: Packet) -> u32 {
+        let transport =
+            if self.is_tcp() { u32::from(self.data_offset >> 4) * 4 } else { UDP_HEADER as u32 };
+        match packet.segment_payload() {
+            0 => self.ip.length(),
+            payload => size_of::<I>() as u32 + transport + payload,
+        }
+    }
+
+    /// Rewrites the packet as the slow path would. `None` leaves it as it was; `Some(false)`
+    /// means that memory ran out half way.
+    #[inline(always)]
+    pub fn translate(&mut self, packet: Packet, flow: &Flow) -> Option<bool> {
+        let (address_sum, port_sum) = (flow.address_sum, flow.port_sum);
+        self.macs = flow.departure.macs;
+        self.source_port = flow.translated.source_port;
+        self.destination_port = flow.translated.destination_port;
+        let header_sum = self.ip.translate(flow);
+        packet.store(self.wire(PORTS))?;
+        if header_sum != 0 {
+            packet.adjust_received_sum(header_sum);
+        }
+        // A UDP checksum of zero means none, and stays so.
+        let (field, flags) = if self.is_tcp() { (16, 0) } else { (6, BPF_F_MARK_MANGLED_0) };
+        let adjust = |sum, flags| {
+            sum == 0 || packet.adjust_checksum(Self::TRANSPORT as u32 + field, sum, flags)
+        };
+        Some(adjust(address_sum, flags | BPF_F_PSEUDO_HDR) && adjust(port_sum, flags))
+    }
+}
