@@ -4,7 +4,7 @@ use anyhow::Result;
 use itertools::iproduct;
 
 use super::xtables::{Forward, Host, Table, Variant, all_of};
-use super::{ebpf, iptables, nftables};
+use super::{ebpf, iptables, ipvs, nftables};
 use crate::config::{DataplaneSettings, Mode};
 use crate::net::Family;
 
@@ -46,6 +46,10 @@ fn remove_all_but(
     if kept != Some(Mode::Iptables) {
         iptables::remove_counters();
     }
+    if kept != Some(Mode::Ipvs) {
+        outcomes.push(ipvs::remove_ours(settings));
+    }
+    outcomes.push(ipvs::remove_kube_proxy(settings));
     if !matches!(kept, Some(Mode::Nftables | Mode::Ebpf)) {
         outcomes.push(nftables::remove_ours(settings));
     }

@@ -2,6 +2,7 @@
 
 pub(crate) mod ebpf;
 pub(crate) mod iptables;
+pub(crate) mod ipvs;
 pub(crate) mod leftovers;
 pub(crate) mod nftables;
 pub(crate) mod xtables;

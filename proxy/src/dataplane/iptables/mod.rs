@@ -5,8 +5,8 @@ mod dispatch;
 mod fixed;
 mod key;
 mod layout;
-mod route;
-mod spelling;
+pub(super) mod route;
+pub(super) mod spelling;
 #[cfg(test)]
 mod tests;
 mod tree;

@@ -72,6 +72,16 @@ pub(super) fn nat_chains(
     }
 }
 
+/// Ends `chain` with the rules that send a connection to a backend of the route's own action.
+pub(crate) fn translation_chains(
+    frontend: &Frontend,
+    route: &Route,
+    chain: Chain,
+    visit: &mut dyn FnMut(Chain),
+) {
+    Compiler { frontend, route, visit }.translate(chain, route.action.backends());
+}
+
 /// Each method ends the chain that it is given, and hands it to `visit` after those below it.
 struct Compiler<'a> {
     frontend: &'a Frontend,
@@ -97,6 +107,10 @@ impl Compiler<'_> {
             return (self.visit)(chain.with(format_args!("{comment}-j ACCEPT")));
         };
         chain.push(format_args!("{comment}-j {}", marking_chain_name(self.route.masquerade)));
+        self.translate(chain, backends);
+    }
+
+    fn translate(&mut self, mut chain: Chain, backends: &[Backend]) {
         if let Some(seconds) = self.route.affinity {
             self.follow_pins(&mut chain, backends, seconds);
         }

@@ -12,10 +12,10 @@ use smol_str::SmolStr;
 use crate::net::{Family, Protocol};
 use crate::plan::{Backend, PodMatch, ServicePortName};
 
-pub(super) const FROM_NODE: &str = "-m addrtype --src-type LOCAL ";
+pub(crate) const FROM_NODE: &str = "-m addrtype --src-type LOCAL ";
 
 /// `prefix` and 70 bits of hash: too many for a tenant to forge another Service's name.
-pub(super) fn chain_name(prefix: &str, identity: &[u8]) -> SmolStr {
+pub(crate) fn chain_name(prefix: &str, identity: &[u8]) -> SmolStr {
     prefix.chars().chain(hash_letters(identity).take(14)).collect()
 }
 
@@ -47,7 +47,7 @@ pub(super) fn from(range: impl Into<IpNet>) -> impl Display {
     range_match("-s", range.into())
 }
 
-pub(super) fn to(range: impl Into<IpNet>) -> impl Display {
+pub(crate) fn to(range: impl Into<IpNet>) -> impl Display {
     range_match("-d", range.into())
 }
 
@@ -58,7 +58,7 @@ fn range_match(option: &'static str, range: IpNet) -> impl Display {
     })
 }
 
-pub(super) fn from_pod(pods: &PodMatch) -> impl Display {
+pub(crate) fn from_pod(pods: &PodMatch) -> impl Display {
     from_fn(move |f| match pods {
         PodMatch::Source(range) => from(*range).fmt(f),
         PodMatch::LinkPrefix(start) if start.len() < libc::IFNAMSIZ - 1 => {
@@ -68,7 +68,7 @@ pub(super) fn from_pod(pods: &PodMatch) -> impl Display {
     })
 }
 
-pub(super) fn comment(service: &ServicePortName) -> impl Display {
+pub(crate) fn comment(service: &ServicePortName) -> impl Display {
     from_fn(move |f| write!(f, "-m comment --comment \"{service}\" "))
 }
 
@@ -106,7 +106,7 @@ pub(super) fn translate_to(backend: &Backend) -> impl Display {
     })
 }
 
-pub(super) fn reject(family: Family) -> &'static str {
+pub(crate) fn reject(family: Family) -> &'static str {
     match family {
         Family::V4 => "-j REJECT --reject-with icmp-port-unreachable",
         Family::V6 => "-j REJECT --reject-with icmp6-port-unreachable",

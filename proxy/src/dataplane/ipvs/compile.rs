@@ -1,0 +1,177 @@
+//! From a plan, or a change to it, to the objects that carry it. Pure.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use itertools::Itertools;
+
+use super::state::{Entry, Fixture, Holding, Member, Options, Server, Set, State};
+use crate::config::DataplaneSettings;
+use crate::net::Family;
+use crate::plan::{Action, Change, Frontend, FrontendKind, Masquerade, Plan, Route, RouteChange};
+
+/// The kernel counts a server's timeout in ticks, in 32 bits.
+const LONGEST_AFFINITY: u32 = 2_000_000;
+
+/// The packet mark that steers a packet to IPVS, from PREROUTING to INPUT. Kubernetes has always
+/// held bits 14 and 15, so CNIs leave both alone.
+pub(super) fn steering_mark(settings: &DataplaneSettings) -> u32 {
+    if settings.mark == 1 << 15 { 1 << 14 } else { 1 << 15 }
+}
+
+/// Whether pods and the node must be sent elsewhere than outside clients. A virtual server has
+/// one list of destinations, which serves the outside; rules translate for the others.
+pub(super) fn is_split(route: &Route) -> bool {
+    route.outside.as_ref().is_some_and(|outside| *outside != route.action)
+}
+
+pub(super) fn whole(plan: &Plan, settings: &DataplaneSettings) -> State {
+    let mut state = State::default();
+    state.fixtures.insert(Fixture::Link);
+    for &family in plan.families.keys() {
+        state.fixtures.extend(Set::ALL.map(|set| Fixture::Set(set.of(family))));
+        state.fixtures.insert(Fixture::Steering(family, steering_mark(settings)));
+    }
+    for (frontend, route) in &plan.routes {
+        for server in servers_of(frontend, plan) {
+            if server == *frontend || !plan.routes.contains_key(&server) {
+                state.add_server(server, route, settings);
+            }
+        }
+        state.add_address(frontend, route);
+    }
+    state.add_hairpins(&plan.local_backends);
+    state
+}
+
+/// The part of the state that `change` touches, before and after it.
+pub(super) fn touched(
+    change: &Change,
+    plan: &Plan,
+    settings: &DataplaneSettings,
+) -> (State, State) {
+    let now = |frontend: &Frontend| plan.routes.get(frontend);
+    let earlier = |frontend: &Frontend| match change
+        .routes
+        .binary_search_by_key(frontend, |changed| changed.frontend)
+    {
+        Ok(place) => change.routes[place].old.as_ref(),
+        Err(_) => plan.routes.get(frontend),
+    };
+    let (mut before, mut after) = (State::default(), State::default());
+
+    let servers = change.routes.iter().flat_map(|changed| servers_of(&changed.frontend, plan));
+    for server in servers.collect::<BTreeSet<Frontend>>() {
+        if let Some(route) = route_of(&server, plan, earlier) {
+            before.add_server(server, route, settings);
+        }
+        if let Some(route) = route_of(&server, plan, now) {
+            after.add_server(server, route, settings);
+        }
+    }
+
+    let kind = |route: &Option<Route>| route.as_ref().map(|route| route.kind);
+    let moved = |changed: &&RouteChange| kind(&changed.old) != kind(&changed.new);
+    for (ip, changes) in &change.routes.iter().filter(moved).chunk_by(|moved| moved.frontend.ip) {
+        let remaining = plan.routes_within(ip.into()).map(|(frontend, _)| frontend);
+        for frontend in remaining.chain(changes.map(|changed| &changed.frontend)) {
+            earlier(frontend).inspect(|route| before.add_address(frontend, route));
+            now(frontend).inspect(|route| after.add_address(frontend, route));
+        }
+    }
+
+    before.add_hairpins(&change.local_backends.removed);
+    after.add_hairpins(&change.local_backends.added);
+    (before, after)
+}
+
+/// The virtual servers at which a frontend may answer.
+fn servers_of(frontend: &Frontend, plan: &Plan) -> impl Iterator<Item = Frontend> {
+    let family = plan.families.get(&frontend.family()).filter(|_| frontend.is_node_port());
+    let node_addresses = family.into_iter().flat_map(|family| &family.node_port_addresses);
+    let own = (!frontend.is_node_port()).then_some(*frontend);
+    node_addresses.map(|&ip| Frontend { ip, ..*frontend }).chain(own)
+}
+
+fn route_of<'a>(
+    server: &Frontend,
+    plan: &Plan,
+    routes: impl Fn(&Frontend) -> Option<&'a Route>,
+) -> Option<&'a Route> {
+    routes(server).or_else(|| {
+        plan.families.get(&server.family())?.node_port_addresses.get(&server.ip)?;
+        routes(&Frontend::node_port(server.family(), server.port, server.protocol))
+    })
+}
+
+fn options(family: Family, route: &Route, settings: &DataplaneSettings) -> Options {
+    let scheduler = settings.ipvs.scheduler.clone();
+    let scheduler_flags = match scheduler.as_str() {
+        "sh" => Options::FALL_BACK,
+        "mh" => Options::FALL_BACK | Options::HASH_PORT,
+        _ => 0,
+    };
+    Options {
+        scheduler,
+        flags: scheduler_flags | route.affinity.map_or(0, |_| Options::PERSISTENT),
+        timeout: route.affinity.map_or(0, |seconds| seconds.get().min(LONGEST_AFFINITY)),
+        netmask: Options::one_client(family),
+    }
+}
+
+impl State {
+    fn add_server(&mut self, server: Frontend, route: &Route, settings: &DataplaneSettings) {
+        // A set cannot hold a range of length 0, and one admits everybody anyway.
+        let ranges = route.allowed_sources.as_ref();
+        let ranges = ranges.filter(|ranges| ranges.iter().all(|range| range.prefix_len() > 0));
+        self.entries.extend(ranges.into_iter().flat_map(|ranges| ranges.iter()).map(|range| {
+            Entry { set: Set::Sources.of(server.family()), member: Member::Source(server, *range) }
+        }));
+
+        let is_external =
+            matches!(route.kind, FrontendKind::ExternalIp | FrontendKind::LoadBalancer);
+        let memberships = [
+            (Set::Servers, true),
+            (Set::Guarded, ranges.is_some()),
+            (Set::Drop, route.action == Action::Drop),
+            (Set::DropOutside, route.outside == Some(Action::Drop)),
+            (Set::MasqueradeAll, route.masquerade == Masquerade::Always),
+            (Set::MasqueradeUnlessPod, route.masquerade == Masquerade::UnlessPod),
+            (Set::MasqueradeNode, route.masquerade == Masquerade::NodeOnly),
+            (Set::Split, is_split(route)),
+            (Set::Steered, is_external),
+        ];
+        let sets = memberships.into_iter().filter_map(|(set, belongs)| belongs.then_some(set));
+        self.entries.extend(sets.map(|set| Entry::of_server(set, server)));
+
+        // The kernel rejects for a server that has no destination.
+        let serving = match route.outside.as_ref().unwrap_or(&route.action) {
+            Action::Forward(backends) => backends.clone(),
+            Action::Reject | Action::Drop => Default::default(),
+        };
+        let options = options(server.family(), route, settings);
+        self.servers.insert(server, Server { options, serving, draining: vec![], altered: vec![] });
+    }
+
+    fn add_address(&mut self, frontend: &Frontend, route: &Route) {
+        let Frontend { ip, .. } = *frontend;
+        match route.kind {
+            FrontendKind::NodePort => {}
+            FrontendKind::ClusterIp => {
+                self.addresses.insert(ip, Holding::WHOLE);
+                let set = Set::ClusterIps.of(frontend.family());
+                self.entries.insert(Entry { set, member: Member::Address(ip) });
+            }
+            FrontendKind::ExternalIp | FrontendKind::LoadBalancer => {
+                self.addresses.entry(ip).or_insert(Holding::ports_only(frontend.family()));
+            }
+        }
+    }
+
+    fn add_hairpins<'a>(&mut self, local_backends: impl IntoIterator<Item = &'a IpAddr>) {
+        self.entries.extend(local_backends.into_iter().map(|&ip| Entry {
+            set: Set::Hairpins.of(Family::of(ip)),
+            member: Member::Hairpin(ip),
+        }));
+    }
+}

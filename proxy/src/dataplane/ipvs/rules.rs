@@ -1,0 +1,176 @@
+//! The iptables rules around IPVS. All but those of [`inside`] look frontends up in sets, so they
+//! are the same for any number of Services. Pure.
+
+use super::compile::steering_mark;
+use super::inside;
+use super::state::Set;
+use crate::config::DataplaneSettings;
+use crate::dataplane::iptables::spelling::{self, FROM_NODE};
+use crate::dataplane::xtables::{Chain, Jump, Rules, Table, names};
+use crate::net::Family;
+use crate::plan::Plan;
+
+const GUARD: &str = "SHUNT-IPVS-GUARD";
+const STEER: &str = "SHUNT-IPVS-STEER";
+const ARRIVE: &str = "SHUNT-IPVS-ARRIVE";
+const SERVE: &str = "SHUNT-IPVS-SERVE";
+const UNLESS_POD: &str = "SHUNT-IPVS-MASQ-UNLESS-POD";
+const SHIELD: &str = "SHUNT-IPVS-SHIELD";
+const ACCEPT: &str = "SHUNT-IPVS-ACCEPT";
+
+const NEW: &str = "-m conntrack --ctstate NEW";
+/// IPVS never schedules from FTP's data port, and hands such a packet to the node's own sockets.
+const FTP_DATA: u16 = 20;
+
+/// The nat table comes last: writing it ends another mode's translation.
+pub(super) fn tables<'a>(
+    plan: &'a Plan,
+    settings: &'a DataplaneSettings,
+    family: Family,
+) -> [Rules<'a>; 3] {
+    let pods = plan.families.get(&family).and_then(|family| family.pods.as_ref());
+    let writer = Writer {
+        family,
+        from_pod: pods.map(|pods| spelling::from_pod(pods).to_string()),
+        mark: settings.mark,
+        steering: steering_mark(settings),
+    };
+    [writer.mangle(), writer.filter(), writer.nat(plan)]
+}
+
+/// A match ends with a space, as in [`spelling`].
+struct Writer {
+    family: Family,
+    from_pod: Option<String>,
+    mark: u32,
+    steering: u32,
+}
+
+impl Writer {
+    /// Drops stand in this table because a packet of the node meets IPVS before any filter.
+    fn mangle(&self) -> Rules<'static> {
+        let sources = Set::Sources.of(self.family);
+        let mut guard = Chain::new(GUARD)
+            .with(format_args!(
+                "{}-m set ! --match-set {sources} dst,dst,src -j DROP",
+                self.to(Set::Guarded)
+            ))
+            .with(format_args!("{}-j DROP", self.to(Set::Drop)))
+            .with(format_args!("{}-j RETURN", self.not_to(Set::DropOutside)));
+        for inside in self.inside_clients() {
+            guard.push(format_args!("{inside}-j RETURN"));
+        }
+        guard.push("-j DROP");
+
+        let (steered, bit) = (self.to(Set::Steered), self.steering);
+        let steer = Chain::new(STEER)
+            .with("-m conntrack --ctstate DNAT -j RETURN")
+            .with(format_args!("{} -j RETURN", names::marked_connection(bit)))
+            .with(names::mark_packet(bit));
+        let arrive = Chain::new(ARRIVE).with(inside::clear_mark(bit));
+
+        let jumps = vec![
+            Jump::first(
+                "PREROUTING",
+                steered.trim_end(),
+                "shunt steers external addresses to IPVS",
+                STEER,
+            ),
+            Jump::first("INPUT", steered.trim_end(), "shunt clears its steering mark", ARRIVE),
+            Jump::first("PREROUTING", NEW, "shunt guards Services", GUARD),
+            Jump::first("OUTPUT", NEW, "shunt guards Services", GUARD),
+        ];
+        let owns = names::is_proxy_chain(Table::Mangle);
+        Rules::fixed(Table::Mangle, owns, jumps, vec![guard, steer, arrive])
+    }
+
+    fn filter(&self) -> Rules<'static> {
+        let reject = spelling::reject(self.family);
+        let (served, unserved) = (self.to(Set::Servers), self.not_to(Set::Servers));
+        let cluster_ips = Set::ClusterIps.of(self.family);
+        let shield = Chain::new(SHIELD)
+            .with(format_args!("-m set --match-set {cluster_ips} dst {unserved}{reject}"))
+            .with(format_args!("-p tcp -m tcp --sport {FTP_DATA} {served}{reject}"))
+            .with(format_args!("-p udp -m udp --sport {FTP_DATA} {served}{reject}"));
+        // What other modes forward passes INPUT here, so a DROP policy there must not stop it.
+        let accept = Chain::new(ACCEPT).with(format_args!("{served}-j ACCEPT"));
+
+        let jumps = vec![
+            Jump::first("INPUT", NEW, "shunt hides the node behind cluster IPs", SHIELD),
+            Jump::last("INPUT", "shunt accepts Service traffic", ACCEPT),
+        ];
+        let owns = names::is_proxy_chain(Table::Filter);
+        Rules::fixed(Table::Filter, owns, jumps, vec![shield, accept])
+    }
+
+    fn nat(self, plan: &Plan) -> Rules<'_> {
+        let chains = move |visit: &mut dyn FnMut(Chain)| {
+            inside::chains(plan, self.family, self.steering, visit);
+            let served = self.to(Set::Servers);
+            let services = Chain::new(names::SERVICES).with(format_args!("{served}-j {SERVE}"));
+            let fixed = [
+                names::mark_masq_chain(self.mark),
+                self.masquerade_unless_pod(),
+                self.serve(),
+                services,
+                self.postrouting(),
+            ];
+            fixed.into_iter().for_each(visit);
+        };
+        Rules {
+            table: Table::Nat,
+            owns: names::is_proxy_chain(Table::Nat),
+            jumps: names::nat_jumps(),
+            chains: Box::new(chains),
+        }
+    }
+
+    /// Sees the first packet of each connection to a virtual server.
+    fn serve(&self) -> Chain {
+        let mut serve = Chain::new(SERVE).with(names::mark_connection(self.mark));
+        let cluster_ips = Set::ClusterIps.of(self.family);
+        let masquerades = [
+            (self.to(Set::MasqueradeAll), names::MARK_MASQ),
+            (self.to(Set::MasqueradeUnlessPod), UNLESS_POD),
+            (self.to(Set::MasqueradeNode) + FROM_NODE, UNLESS_POD),
+            // The node reaches a cluster IP from that same address, which no backend can answer.
+            (format!("-m set --match-set {cluster_ips} src "), names::MARK_MASQ),
+        ];
+        for (matches, chain) in masquerades {
+            serve.push(format_args!("{matches}-j {chain}"));
+        }
+        for client in self.inside_clients() {
+            serve.push(format_args!("{client}{}-j {}", self.to(Set::Split), inside::DISPATCH));
+        }
+        // Keeps a later rule, such as a host port's, from translating what is IPVS's.
+        serve.with("-j ACCEPT")
+    }
+
+    fn masquerade_unless_pod(&self) -> Chain {
+        let mut chain = Chain::new(UNLESS_POD);
+        if let Some(from_pod) = &self.from_pod {
+            chain.push(format_args!("{from_pod}-j RETURN"));
+        }
+        chain.with(names::mark_packet(self.mark))
+    }
+
+    fn postrouting(&self) -> Chain {
+        let (translated, hairpins) =
+            (names::marked_connection(self.mark), Set::Hairpins.of(self.family));
+        let hairpin =
+            format!("{translated} -m set --match-set {hairpins} src,dst -j {}", names::MARK_MASQ);
+        names::masquerade_marked(Chain::new(names::POSTROUTING).with(hairpin), self.mark)
+    }
+
+    fn inside_clients(&self) -> impl Iterator<Item = &str> {
+        self.from_pod.as_deref().into_iter().chain([FROM_NODE])
+    }
+
+    fn to(&self, set: Set) -> String {
+        format!("-m set --match-set {} dst,dst ", set.of(self.family))
+    }
+
+    fn not_to(&self, set: Set) -> String {
+        format!("-m set ! --match-set {} dst,dst ", set.of(self.family))
+    }
+}

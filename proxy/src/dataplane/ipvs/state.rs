@@ -1,0 +1,219 @@
+//! The mode's kernel objects as plain values. The compiler makes them, and the kernel is read
+//! back into them, so one comparison serves a start, a change and a drift check.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use smol_str::SmolStr;
+
+use crate::net::Family;
+use crate::plan::{Backend, Backends, Frontend};
+
+/// The dummy link that holds Service addresses. CNIs look for this name to detect IPVS.
+pub(super) const LINK: &str = "kube-ipvs0";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct State {
+    pub fixtures: BTreeSet<Fixture>,
+    pub entries: BTreeSet<Entry>,
+    /// Each key has a real address: a NodePort is one server on each NodePort address.
+    pub servers: BTreeMap<Frontend, Server>,
+    pub addresses: BTreeMap<IpAddr, Holding>,
+}
+
+/// What stands whatever the Services are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Fixture {
+    Link,
+    Set(SetName),
+    /// The routing rule that sends packets with this mark to the table of steered addresses.
+    Steering(Family, u32),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Server {
+    pub options: Options,
+    /// The destinations that take new connections, sorted. Unlike a route's, they may be none.
+    pub serving: Backends,
+    /// Those of weight 0, sorted.
+    pub draining: Vec<Backend>,
+    /// Those whose weight or forwarding method someone else has set, sorted.
+    pub altered: Vec<Backend>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Options {
+    pub scheduler: SmolStr,
+    /// Never holds a flag that the kernel adds itself.
+    pub flags: u32,
+    /// The seconds for which a persistent server remembers a client.
+    pub timeout: u32,
+    /// The clients that share a pin, in the kernel's form.
+    pub netmask: u32,
+}
+
+impl Options {
+    pub(super) const PERSISTENT: u32 = 0x01;
+    pub(super) const HASHED: u32 = 0x02;
+    /// `sh` and `mh` pick another destination when the hashed one is draining.
+    pub(super) const FALL_BACK: u32 = 0x08;
+    pub(super) const HASH_PORT: u32 = 0x10;
+
+    pub(super) fn one_client(family: Family) -> u32 {
+        match family {
+            Family::V4 => u32::MAX,
+            Family::V6 => 128,
+        }
+    }
+}
+
+/// How packets for a Service address come to IPVS, which sees only what is delivered locally.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Holding {
+    /// It is an address of [`LINK`].
+    pub bound: bool,
+    /// Every packet for it is delivered locally. Binding brings this with it.
+    pub local: bool,
+    /// Packets with the steering mark are delivered locally.
+    pub steered: bool,
+}
+
+impl Holding {
+    /// For a cluster IP, which is nobody else's.
+    pub(super) const WHOLE: Holding = Holding { bound: true, local: true, steered: false };
+
+    /// For an address that may be a real host's too, so that only the Service's ports are taken.
+    /// IPv4 sends ICMP errors only from a bound address, so there it is bound without its route.
+    pub(super) fn ports_only(family: Family) -> Holding {
+        Holding { bound: family == Family::V4, local: false, steered: true }
+    }
+}
+
+/// The ipsets, in the order in which they gain entries. They lose them in the reverse order, so
+/// a frontend is never open without its guard, nor guarded without its ranges.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Set {
+    Sources,
+    Guarded,
+    Drop,
+    DropOutside,
+    MasqueradeAll,
+    MasqueradeUnlessPod,
+    MasqueradeNode,
+    Hairpins,
+    Split,
+    ClusterIps,
+    /// Every virtual server of ours. This is how they are told from other owners' after a restart.
+    Servers,
+    Steered,
+}
+
+impl Set {
+    pub(super) const ALL: [Set; 12] = [
+        Set::Sources,
+        Set::Guarded,
+        Set::Drop,
+        Set::DropOutside,
+        Set::MasqueradeAll,
+        Set::MasqueradeUnlessPod,
+        Set::MasqueradeNode,
+        Set::Hairpins,
+        Set::Split,
+        Set::ClusterIps,
+        Set::Servers,
+        Set::Steered,
+    ];
+
+    pub(super) fn of(self, family: Family) -> SetName {
+        SetName { set: self, family }
+    }
+
+    pub(super) fn shape(self) -> Shape {
+        match self {
+            Set::Sources => Shape::Source,
+            Set::Hairpins => Shape::Hairpin,
+            Set::ClusterIps => Shape::Address,
+            _ => Shape::Server,
+        }
+    }
+}
+
+/// A set keeps its shape for ever: another shape takes another name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct SetName {
+    pub set: Set,
+    pub family: Family,
+}
+
+impl SetName {
+    pub(super) const PREFIX: &str = "SHUNT-";
+}
+
+impl fmt::Display for SetName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let version = match self.family {
+            Family::V4 => 4,
+            Family::V6 => 6,
+        };
+        let name = match self.set {
+            Set::Sources => "SOURCES",
+            Set::Guarded => "GUARDED",
+            Set::Drop => "DROP",
+            Set::DropOutside => "DROP-OUTSIDE",
+            Set::MasqueradeAll => "MASQ-ALL",
+            Set::MasqueradeUnlessPod => "MASQ-UNLESS-POD",
+            Set::MasqueradeNode => "MASQ-NODE",
+            Set::Hairpins => "HAIRPINS",
+            Set::Split => "SPLIT",
+            Set::ClusterIps => "CLUSTER-IPS",
+            Set::Servers => "SERVERS",
+            Set::Steered => "STEERED",
+        };
+        write!(f, "{}{version}-{name}", SetName::PREFIX)
+    }
+}
+
+/// Which kind of [`Member`] a set holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Shape {
+    Address,
+    Server,
+    Source,
+    Hairpin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Member {
+    Address(IpAddr),
+    Server(Frontend),
+    /// A range that the server admits.
+    Source(Frontend, IpNet),
+    /// This address as both source and destination.
+    Hairpin(IpAddr),
+}
+
+/// As `ipset` writes it.
+impl fmt::Display for Member {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Member::Address(ip) => ip.fmt(f),
+            Member::Server(Frontend { ip, port, protocol }) => write!(f, "{ip},{protocol}:{port}"),
+            Member::Source(server, range) => write!(f, "{},{range}", Member::Server(*server)),
+            Member::Hairpin(ip) => write!(f, "{ip},{ip}"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Entry {
+    pub set: SetName,
+    pub member: Member,
+}
+
+impl Entry {
+    pub(super) fn of_server(set: Set, server: Frontend) -> Entry {
+        Entry { set: set.of(server.family()), member: Member::Server(server) }
+    }
+}

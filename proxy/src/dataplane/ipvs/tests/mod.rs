@@ -1,0 +1,164 @@
+//! The compiler against a strict model of the kernel. [`in_guest`] has the real one.
+
+mod in_guest;
+
+use std::num::NonZeroU32;
+
+use proptest::prelude::*;
+
+use super::edits::{Edit, Edits};
+use super::state::{Holding, Server, State};
+use super::*;
+use crate::net::Protocol;
+use crate::plan::samples::{address, any_plan, every_kind, forward, plan_of, route};
+use crate::plan::{FrontendKind, Route};
+
+fn whole(plan: &Plan) -> State {
+    compile::whole(plan, &DataplaneSettings::default())
+}
+
+fn edits_between(old: &Plan, new: &Plan) -> Edits {
+    let change = Change::between(old, new);
+    let (before, after) = compile::touched(&change, new, &DataplaneSettings::default());
+    Edits::between(&before, &after)
+}
+
+fn steps(edits: &Edits) -> Vec<String> {
+    edits.iter().map(Edit::to_string).collect()
+}
+
+fn at(block: u8, port: u16, protocol: Protocol) -> Frontend {
+    Frontend { ip: address(Family::V4, block, 1), port, protocol }
+}
+
+/// Panics where the kernel would refuse. Destinations drain at once.
+fn carry_out(state: &mut State, edit: &Edit) {
+    fn change_serving(state: &mut State, server: &Frontend, backend: &Backend, add: bool) -> bool {
+        let server = state.servers.get_mut(server).expect("no such server");
+        let mut serving = BTreeSet::from_iter(server.serving.iter().copied());
+        let changed = if add { serving.insert(*backend) } else { serving.remove(backend) };
+        server.serving = serving.into_iter().collect();
+        changed
+    }
+    let mut change_holding = |ip, change: fn(Holding) -> Holding| {
+        let old = state.addresses.remove(ip).unwrap_or_default();
+        let new = change(old);
+        state.addresses.extend((new != Holding::default()).then_some((*ip, new)));
+        old != new
+    };
+    let had_effect = match edit {
+        Edit::Bind(ip) => change_holding(ip, |it| Holding { bound: true, local: !it.bound, ..it }),
+        Edit::Unbind(ip) => change_holding(ip, |it| Holding { bound: false, local: false, ..it }),
+        Edit::Disown(ip) => change_holding(ip, |it| Holding { local: false, ..it }),
+        Edit::Steer(ip) => change_holding(ip, |it| Holding { steered: true, ..it }),
+        Edit::Unsteer(ip) => change_holding(ip, |it| Holding { steered: false, ..it }),
+        Edit::Create(fixture) => state.fixtures.insert(*fixture),
+        Edit::Destroy(fixture) => state.fixtures.remove(fixture),
+        Edit::AddEntry(entry) => state.entries.insert(*entry),
+        Edit::RemoveEntry(entry) => state.entries.remove(entry),
+        Edit::AddServer(frontend, options) => {
+            let options = *options.clone();
+            let server = Server { options, serving: [].into(), draining: vec![], altered: vec![] };
+            state.servers.insert(*frontend, server).is_none()
+        }
+        Edit::ChangeServer(frontend, options) => {
+            let server = state.servers.get_mut(frontend).expect("no such server");
+            std::mem::replace(&mut server.options, *options.clone()) != **options
+        }
+        Edit::RemoveServer(server) => state.servers.remove(server).is_some(),
+        Edit::AddDestination(server, to) => change_serving(state, server, to, true),
+        Edit::Drain(server, to) | Edit::RemoveDestination(server, to) => {
+            change_serving(state, server, to, false)
+        }
+        Edit::Resume(..) => false,
+    };
+    assert!(had_effect, "needless or refused: {edit}");
+}
+
+/// Plans in which frontends of different kinds share an address, a node's own included.
+fn any_crowded_plan() -> impl Strategy<Value = Plan> {
+    let kind = prop::sample::select(vec![FrontendKind::ClusterIp, FrontendKind::ExternalIp]);
+    let place = (prop::sample::select(vec![1, 96]), 30000..30004u16);
+    (any_plan(), prop::collection::btree_map(place, kind, 0..4)).prop_map(|(plan, extras)| {
+        let extras = extras.into_iter().map(|((block, port), kind)| {
+            let route = Route { kind, ..route("extra", forward(Family::V4, [7])) };
+            (at(block, port, Protocol::Tcp), route)
+        });
+        plan_of(plan.routes.into_iter().chain(extras))
+    })
+}
+
+proptest! {
+    #![proptest_config(crate::testing::seeded(128))]
+
+    #[test]
+    fn changes_one_by_one_equal_one_full_sync(plans in prop::collection::vec(any_crowded_plan(), 2..5)) {
+        let mut state = whole(&plans[0]);
+        for pair in plans.windows(2) {
+            edits_between(&pair[0], &pair[1]).iter().for_each(|edit| carry_out(&mut state, edit));
+            prop_assert_eq!(&state, &whole(&pair[1]));
+        }
+    }
+}
+
+#[test]
+fn every_kind_of_route() {
+    let settings = DataplaneSettings::default();
+    insta::assert_snapshot!("ipv4", render(&every_kind(), &settings, Some(Family::V4)));
+    insta::assert_snapshot!("ipv6", render(&every_kind(), &settings, Some(Family::V6)));
+}
+
+#[test]
+fn a_new_endpoint_serves_before_the_old_one_drains_and_no_rule_changes() {
+    let plan = |pods: [u16; 2]| {
+        let protocols = [Protocol::Tcp, Protocol::Udp];
+        plan_of(protocols.map(|it| (at(96, 53, it), route("dns", forward(Family::V4, pods)))))
+    };
+    let (old, new) = (plan([2, 4]), plan([4, 6]));
+    assert_eq!(
+        steps(&edits_between(&old, &new)),
+        [
+            "add destination 10.244.0.6:8080 to 10.96.0.1:53/tcp",
+            "add destination 10.244.0.6:8080 to 10.96.0.1:53/udp",
+            "drain destination 10.244.0.2:8080 of 10.96.0.1:53/tcp",
+            "remove destination 10.244.0.2:8080 of 10.96.0.1:53/udp",
+        ]
+    );
+    assert!(inside::edit(&Change::between(&old, &new), &new, Family::V4, 1).is_empty());
+}
+
+#[test]
+fn a_change_of_affinity_sets_the_server_in_place() {
+    let plan = |seconds| {
+        let affinity = NonZeroU32::new(seconds);
+        let route = Route { affinity, ..route("web", forward(Family::V4, [2])) };
+        plan_of([(at(96, 80, Protocol::Tcp), route)])
+    };
+    for (old, new) in [(0, 60), (60, 90), (90, 0)] {
+        let steps = steps(&edits_between(&plan(old), &plan(new)));
+        assert_eq!(steps, ["set the options of virtual server 10.96.0.1:80/tcp"]);
+    }
+}
+
+#[test]
+fn an_external_address_of_kube_proxy_stays_local_until_the_rules_steer_it() {
+    let frontend = at(200, 80, Protocol::Tcp);
+    let route =
+        Route { kind: FrontendKind::LoadBalancer, ..route("web", forward(Family::V4, [2])) };
+    let want = whole(&plan_of([(frontend, route)]));
+    let have = State { addresses: [(frontend.ip, Holding::WHOLE)].into(), ..want.clone() };
+    let edits = Edits::between(&have, &want);
+    assert_eq!(edits.opening, [Edit::Steer(frontend.ip)]);
+    assert_eq!(edits.closing, [Edit::Disown(frontend.ip)]);
+}
+
+#[test]
+fn a_kernel_without_ipvs_gets_an_error_that_names_the_module() {
+    match crate::testing::in_new_network(|| open(&DataplaneSettings::default())) {
+        Ok(_) => {
+            assert!(kernel::has_ipvs());
+            eprintln!("skipped: this kernel has IPVS");
+        }
+        Err(error) => assert!(format!("{error:#}").contains("module ip_vs"), "{error:#}"),
+    }
+}
