@@ -17,6 +17,7 @@ use crate::plan::{Change, Client, Frontend, Plan, Route};
 pub(crate) fn open(mode: Mode, settings: &DataplaneSettings) -> Result<Box<dyn Dataplane>> {
     match mode {
         Mode::Iptables => iptables::open(settings),
+        Mode::Ipvs => ipvs::open(settings),
         Mode::Nftables => nftables::open(settings),
         Mode::Ebpf => ebpf::open(settings),
         other => anyhow::bail!("this build has no {other} mode"),
@@ -32,6 +33,7 @@ pub(crate) fn render(
 ) -> String {
     match mode {
         Mode::Iptables => iptables::render(plan, settings, family),
+        Mode::Ipvs => ipvs::render(plan, settings, family),
         Mode::Nftables => nftables::render(plan, settings, family),
         Mode::Ebpf => ebpf::render(plan, settings, family),
         other => format!("# this build has no {other} mode\n"),

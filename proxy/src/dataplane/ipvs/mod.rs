@@ -79,7 +79,7 @@ impl Dataplane for Ipvs {
         }
         let steering = compile::steering_mark(&self.settings);
         self.write(&Edits::between(&before, &after), plan, |keeper, _| {
-            keeper.edit(vec![inside::edit(change, plan, keeper.family(), steering)])
+            keeper.edit([inside::edit(change, plan, keeper.family(), steering)])
         })?;
         self.forward.apply(change, plan)
     }
