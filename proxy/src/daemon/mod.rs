@@ -49,6 +49,9 @@ pub(crate) fn prepare_node(settings: &Settings) -> Result<()> {
     if settings.mode == Mode::Iptables && settings.policy.localhost_node_ports {
         kernel::sysctl::ensure("net/ipv4/conf/all/route_localnet", 1)?;
     }
+    if settings.mode == Mode::Ipvs {
+        dataplane::ipvs::prepare_node(&settings.dataplane)?;
+    }
     Ok(())
 }
 

@@ -65,7 +65,7 @@ impl Keeper {
     }
 
     /// Writes a change without reading anything: one batch, one transaction an edit, in order.
-    pub(crate) fn edit(&mut self, edits: impl IntoIterator<Item = Edit>) -> Result<()> {
+    pub(crate) fn edit<const N: usize>(&mut self, edits: [Edit; N]) -> Result<()> {
         edits.iter().for_each(|edit| self.now_holds(edit.table, |held| held + edit.growth));
         let mut restore = Restore::new(&self.tool);
         for Edit { table, write, delete, .. } in edits.into_iter().filter(|edit| !edit.is_empty()) {
