@@ -1,27 +1,23 @@
-//! The mode's state as `ipvsadm -R` reads it, with all that is not IPVS's own in comments.
+//! The virtual servers as `ipvsadm -R` reads them. That form has no room for anything else, not
+//! even a comment.
 
 use std::fmt::Write;
 
-use super::state::{LINK, Options, State};
-use super::{compile, rules};
+use super::compile;
+use super::state::{Options, State};
 use crate::config::DataplaneSettings;
-use crate::dataplane::xtables;
 use crate::net::{Family, Protocol};
 use crate::plan::Plan;
 
 pub(crate) fn render(plan: &Plan, settings: &DataplaneSettings, family: Option<Family>) -> String {
-    let state = compile::whole(plan, settings);
     let mut text = String::new();
-    for &family in plan.families.keys().filter(|it| family.is_none_or(|only| only == **it)) {
-        let _infallible = write_state(&mut text, &state, family);
-        let rules = xtables::render(&rules::tables(plan, settings, family));
-        text.extend(rules.lines().map(|line| format!("# {line}\n")));
-    }
+    let _infallible = write_servers(&mut text, &compile::whole(plan, settings), family);
     text
 }
 
-fn write_state(text: &mut String, state: &State, family: Family) -> std::fmt::Result {
-    for (frontend, server) in state.servers.iter().filter(|(it, _)| it.family() == family) {
+fn write_servers(text: &mut String, state: &State, family: Option<Family>) -> std::fmt::Result {
+    let is_asked_for = |ip| family.is_none_or(|family| family.holds(ip));
+    for (frontend, server) in state.servers.iter().filter(|(it, _)| is_asked_for(it.ip)) {
         let service = match frontend.protocol {
             Protocol::Tcp => "-t",
             Protocol::Udp => "-u",
@@ -43,15 +39,6 @@ fn write_state(text: &mut String, state: &State, family: Family) -> std::fmt::Re
         for backend in server.serving.iter() {
             writeln!(text, "-a {service} {address} -r {backend} -m -w 1")?;
         }
-    }
-    for (ip, holding) in state.addresses.iter().filter(|(ip, _)| family.holds(**ip)) {
-        match holding.local {
-            true => writeln!(text, "# address {ip} on {LINK}")?,
-            false => writeln!(text, "# address {ip} steered by port")?,
-        }
-    }
-    for entry in state.entries.iter().filter(|entry| entry.set.family == family) {
-        writeln!(text, "# ipset add {} {}", entry.set, entry.member)?;
     }
     Ok(())
 }

@@ -9,6 +9,7 @@ use proptest::prelude::*;
 use super::edits::{Edit, Edits};
 use super::state::{Holding, Server, State};
 use super::*;
+use crate::dataplane::xtables;
 use crate::net::Protocol;
 use crate::plan::samples::{address, any_plan, every_kind, forward, plan_of, route};
 use crate::plan::{FrontendKind, Route};
@@ -103,9 +104,13 @@ proptest! {
 
 #[test]
 fn every_kind_of_route() {
-    let settings = DataplaneSettings::default();
-    insta::assert_snapshot!("ipv4", render(&every_kind(), &settings, Some(Family::V4)));
-    insta::assert_snapshot!("ipv6", render(&every_kind(), &settings, Some(Family::V6)));
+    let (plan, settings) = (every_kind(), DataplaneSettings::default());
+    insta::assert_snapshot!("servers", render(&plan, &settings, None));
+    let around = State { servers: BTreeMap::new(), ..whole(&plan) };
+    let steps = steps(&Edits::between(&State::default(), &around));
+    insta::assert_snapshot!("sets_and_addresses", steps.join("\n"));
+    let rules = Family::ALL.map(|it| xtables::render(&rules::tables(&plan, &settings, it)));
+    insta::assert_snapshot!("rules", rules.join("\n"));
 }
 
 #[test]
