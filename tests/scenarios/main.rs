@@ -1,13 +1,41 @@
 //! Every scenario. Each file covers one topic and lists its own in `all`.
 
+mod affinity;
+mod bad_input;
 mod cluster_ip;
+mod endpoints;
+mod families;
+mod flows;
+mod forward;
+mod health_check;
 mod iptables_tools;
+mod load_balancer;
+mod manifests;
+mod masquerade;
+mod node_port;
+mod packets;
+mod start_and_stop;
 mod take_over;
+mod traffic_policy;
 
 fn main() -> anyhow::Result<std::process::ExitCode> {
     let mut scenarios = Vec::new();
+    scenarios.extend(affinity::all());
+    scenarios.extend(bad_input::all());
     scenarios.extend(cluster_ip::all());
+    scenarios.extend(endpoints::all());
+    scenarios.extend(families::all());
+    scenarios.extend(flows::all());
+    scenarios.extend(forward::all());
+    scenarios.extend(health_check::all());
     scenarios.extend(iptables_tools::all());
+    scenarios.extend(load_balancer::all());
+    scenarios.extend(manifests::all());
+    scenarios.extend(masquerade::all());
+    scenarios.extend(node_port::all());
+    scenarios.extend(packets::all());
+    scenarios.extend(start_and_stop::all());
     scenarios.extend(take_over::all());
+    scenarios.extend(traffic_policy::all());
     shunt_lab::runner::main(scenarios)
 }

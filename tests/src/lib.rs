@@ -20,5 +20,7 @@ pub use lab::{Lab, Setup};
 pub use network::{Host, Network};
 pub use proxy::{Launch, Mode, Program, Proxy};
 pub use runner::Scenario;
-pub use traffic::{Answer, Answers, Flow, Outcome, Probe, Protocol, Response, Tally, Traffic};
+pub use traffic::{
+    Answer, Answers, Flow, Outcome, Probe, Protocol, Response, Server, Tally, Traffic,
+};
 pub use wait::{eventually, patience, within};

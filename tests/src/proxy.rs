@@ -29,6 +29,8 @@ pub enum Mode {
 impl Mode {
     pub const ALL: [Mode; 5] =
         [Mode::Iptables, Mode::IptablesLegacy, Mode::Nftables, Mode::Ebpf, Mode::Ipvs];
+    pub const WITHOUT_IPVS: [Mode; 4] =
+        [Mode::Iptables, Mode::IptablesLegacy, Mode::Nftables, Mode::Ebpf];
     pub const IPTABLES: [Mode; 2] = [Mode::Iptables, Mode::IptablesLegacy];
 
     /// The value of `--proxy-mode`.

@@ -37,6 +37,9 @@ impl ApiServer {
     /// Stands for the user `system:kube-proxy`, who has kube-proxy's rights and no more.
     pub const PROXY_TOKEN: &str = "proxy";
 
+    /// Stands for the user `stranger`, who has no rights until a scenario grants some.
+    pub const STRANGER_TOKEN: &str = "stranger";
+
     pub(crate) fn borrow() -> Result<Arc<ApiServer>> {
         let idle = IDLE.lock().unwrap().pop();
         idle.map_or_else(|| Ok(Arc::new(ApiServer::create()?)), Ok)
@@ -64,8 +67,8 @@ impl ApiServer {
 
         let key = host.run("openssl ecparam -name prime256v1 -genkey -noout")?;
         fs::write(folder.path().join("accounts.key"), key)?;
-        let proxy = ApiServer::PROXY_TOKEN;
-        let tokens = format!("{ADMIN_TOKEN},admin,1,system:masters\n{proxy},system:kube-proxy,2\n");
+        let (proxy, stranger) = (ApiServer::PROXY_TOKEN, ApiServer::STRANGER_TOKEN);
+        let tokens = format!("{ADMIN_TOKEN},admin,1,system:masters\n{proxy},system:kube-proxy,2\n{stranger},stranger,3\n");
         fs::write(folder.path().join("tokens.csv"), tokens)?;
 
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

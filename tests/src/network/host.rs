@@ -15,7 +15,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{Pid, gettid};
-use socket2::{Domain, Socket};
+use socket2::{Domain, Socket, Type};
 
 use crate::traffic::Server;
 use crate::{Addresses, Family, Protocol, sandbox, tools};
@@ -105,8 +105,11 @@ impl Host {
 
     pub fn socket(&self, family: Family, protocol: Protocol) -> Result<Socket> {
         let (kind, number) = protocol.socket_kind();
-        let domain = family.pick(Domain::IPV4, Domain::IPV6);
-        self.visit(move || Ok(Socket::new(domain, kind, Some(number))?))
+        self.any_socket(family.pick(Domain::IPV4, Domain::IPV6), kind, number)
+    }
+
+    pub fn any_socket(&self, domain: Domain, kind: Type, protocol: socket2::Protocol) -> Result<Socket> {
+        self.visit(move || Ok(Socket::new(domain, kind, Some(protocol))?))
     }
 
     pub fn spawn(&self, mut command: Command) -> Result<Child> {
@@ -174,11 +177,20 @@ impl Host {
 
     pub fn serve_at(&self, protocol: Protocol, address: SocketAddr) -> Result<()> {
         self.alter();
-        let socket = self.socket(Family::of(address.ip()), protocol)?;
-        let server = Server::start(self.name(), socket, protocol, address)
-            .with_context(|| format!("listening on {protocol} {address} on {}", self.name()))?;
+        let server = self.listen_at(protocol, address)?;
         self.0.servers.lock().unwrap().push(server);
         Ok(())
+    }
+
+    /// Like [`serve`](Host::serve), until the result is dropped.
+    pub fn listen(&self, protocol: Protocol, port: u16) -> Result<Server> {
+        self.listen_at(protocol, SocketAddr::new(Family::V6.unspecified(), port))
+    }
+
+    fn listen_at(&self, protocol: Protocol, address: SocketAddr) -> Result<Server> {
+        let socket = self.socket(Family::of(address.ip()), protocol)?;
+        Server::start(self.name(), socket, protocol, address)
+            .with_context(|| format!("listening on {protocol} {address} on {}", self.name()))
     }
 
     /// Closes every server and its connections, as when a pod's process dies.

@@ -112,6 +112,12 @@ impl Flow {
         self.transfer(0, 0)
     }
 
+    /// Carries enough requests for a fast path to take the flow up, and returns the last answer.
+    pub fn warm_up(&mut self) -> Result<Answer> {
+        (0..20).try_for_each(|_| self.ask().map(drop))?;
+        self.ask()
+    }
+
     /// Sends about `up` bytes, and must get about `down` bytes back. Over UDP each is one datagram.
     pub fn transfer(&mut self, up: usize, down: usize) -> Result<Answer> {
         self.exchange(up, down, patience()).answer().with_context(|| self.description.clone())

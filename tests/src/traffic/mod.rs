@@ -19,7 +19,7 @@ pub use self::http::Response;
 pub use continuous::{Tally, Traffic};
 pub use flow::{Answer, Flow, Outcome};
 pub use probe::{Answers, Probe};
-pub(crate) use server::Server;
+pub use server::Server;
 
 const LARGEST_DATAGRAM: usize = 65_535;
 

@@ -57,7 +57,18 @@ impl Probe {
 
     /// A connection to hold on to.
     pub fn open(&self) -> Result<Flow> {
-        Flow::connect(self.socket()?, self.protocol, self.target, patience(), self.to_string())
+        self.open_within(patience())
+    }
+
+    /// A connection after [`Flow::warm_up`].
+    pub fn open_warm(&self) -> Result<(Flow, Answer)> {
+        let mut flow = self.open()?;
+        let answer = flow.warm_up()?;
+        Ok((flow, answer))
+    }
+
+    pub fn open_within(&self, limit: Duration) -> Result<Flow> {
+        Flow::connect(self.socket()?, self.protocol, self.target, limit, self.to_string())
             .with_context(|| self.to_string())
     }
 
@@ -100,7 +111,7 @@ impl Probe {
 
     /// One of `servers` answers every connection. Returns that one.
     pub fn sticks_to_one_of<'a>(&self, servers: &[&'a Host]) -> Result<&'a Host> {
-        let answers = self.sample(2 * FEWEST_TRIES)?;
+        let answers = self.sample(FEWEST_TRIES)?;
         let names = servers.iter().map(|host| host.name()).collect_vec();
         let chosen = servers.iter().find(|host| answers.all.iter().all(|one| one.is_from(host)));
         chosen.copied().with_context(|| {

@@ -16,7 +16,7 @@ use socket2::Socket;
 use super::{LARGEST_DATAGRAM, Protocol};
 
 /// Stops when dropped.
-pub(crate) struct Server {
+pub struct Server {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
 }
