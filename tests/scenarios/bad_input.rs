@@ -31,7 +31,8 @@ fn push(array: &mut Value, item: Value) {
 }
 
 fn a_service_that_cannot_be_programmed_is_skipped_with_one_warning(lab: &Lab) -> Result<()> {
-    let port = |port: i64| json!({ "ports": [{ "name": "tcp-80", "protocol": "TCP", "port": port }] });
+    let port =
+        |port: i64| json!({ "ports": [{ "name": "tcp-80", "protocol": "TCP", "port": port }] });
     let faults = [
         ("bad-address", json!({ "clusterIP": "10.96.0.256", "clusterIPs": ["10.96.0.256"] })),
         ("port-zero", port(0)),
@@ -78,9 +79,14 @@ fn bad_values_are_skipped_and_the_rest_of_their_object_is_used(lab: &Lab) -> Res
 
 fn an_unreadable_source_range_never_opens_the_service(lab: &Lab) -> Result<()> {
     let sources = lab.outside_sources(lab.family);
-    let (readable, unreadable) = (ipnet::IpNet::from(sources[1]).to_string(), format!("{}/200", sources[0]));
-    let [partly, wholly] = [("partly", vec![&unreadable, &readable]), ("wholly", vec![&unreadable])]
-        .map(|(name, ranges)| lab.service(name).type_load_balancer().endpoints([&lab.a1]).source_ranges(ranges));
+    let (readable, unreadable) =
+        (ipnet::IpNet::from(sources[1]).to_string(), format!("{}/200", sources[0]));
+    let [partly, wholly] =
+        [("partly", vec![&unreadable, &readable]), ("wholly", vec![&unreadable])].map(
+            |(name, ranges)| {
+                lab.service(name).type_load_balancer().endpoints([&lab.a1]).source_ranges(ranges)
+            },
+        );
     lab.apply(&[&partly, &wholly])?;
 
     lab.outside.tcp(partly.load_balancer()).from(sources[1]).reaches(&[&lab.a1])?;
@@ -93,8 +99,10 @@ fn an_unreadable_source_range_never_opens_the_service(lab: &Lab) -> Result<()> {
 }
 
 fn text_from_the_cluster_stays_text(lab: &Lab) -> Result<()> {
-    let names = ["a\" -j DROP \\", "b\nCOMMIT\nforged line", "c; flush ruleset #é", &"d".repeat(400)];
-    let odd = names.map(|name| lab.service(name).spec(json!({ "externalIPs": ["x\nforged line"] })));
+    let names =
+        ["a\" -j DROP \\", "b\nCOMMIT\nforged line", "c; flush ruleset #é", &"d".repeat(400)];
+    let odd =
+        names.map(|name| lab.service(name).spec(json!({ "externalIPs": ["x\nforged line"] })));
     let good = lab.service("good").endpoints([&lab.b1]);
     lab.put(&odd.iter().map(|service| service.endpoints([&lab.a1])).collect_vec())?;
     lab.apply(&good)?;
@@ -109,7 +117,9 @@ fn the_older_claim_wins_on_every_node_until_it_goes(lab: &Lab) -> Result<()> {
     let shared = lab.service("shared").external_ip();
     // Their ages are in neither order of their names.
     let pods = [("middle", &lab.a1), ("zebra", &lab.b1), ("ant", &lab.a2)];
-    let claims = pods.map(|(name, pod)| lab.service(name).endpoints([pod]).spec(json!({ "externalIPs": [shared.ip()] })));
+    let claims = pods.map(|(name, pod)| {
+        lab.service(name).endpoints([pod]).spec(json!({ "externalIPs": [shared.ip()] }))
+    });
     lab.apply(&claims)?;
     lab.proxy.logged(&["WARN", "default/middle", "default/zebra", &shared.to_string()])?;
     lab.pod.tcp(claims[1].cluster_ip()).reaches(&[&lab.b1])?;
@@ -131,7 +141,12 @@ fn the_older_claim_wins_across_kinds_of_frontend(lab: &Lab) -> Result<()> {
     spec["ports"][0]["nodePort"] = older.node_port_of(80).into();
     lab.put(&older)?;
     lab.apply(&newer)?;
-    let all_reach = |pod| older.frontends(&lab.node_a).into_iter().try_for_each(|target| lab.outside.tcp(target).reaches(&[pod]).map(drop));
+    let all_reach = |pod| {
+        older
+            .frontends(&lab.node_a)
+            .into_iter()
+            .try_for_each(|target| lab.outside.tcp(target).reaches(&[pod]).map(drop))
+    };
     all_reach(&lab.a1)?;
     lab.delete(&older)?;
     all_reach(&lab.b1)
@@ -146,7 +161,9 @@ fn an_invalid_flag_exits_1_and_is_named_with_its_value(lab: &Lab) -> Result<()> 
         ("--detect-local-mode", "Guess"),
         ("--manifests", "/run/lab/absent"),
     ] {
-        let output = lab.node_a.output(lab.proxy.command(&lab.launch().flags([format!("{flag}={value}")]))?)?;
+        let output = lab
+            .node_a
+            .output(lab.proxy.command(&lab.launch().flags([format!("{flag}={value}")]))?)?;
         let message = String::from_utf8_lossy(&output.stderr);
         ensure!(
             output.status.code() == Some(1) && message.contains(flag) && message.contains(value),

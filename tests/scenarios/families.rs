@@ -31,7 +31,9 @@ fn ipv6_throughout_a_dual_stack_service_answers_in_both_families(lab: &Lab) -> R
     Ok(())
 }
 
-fn ipv6_throughout_a_single_stack_service_has_no_frontend_in_the_other_family(lab: &Lab) -> Result<()> {
+fn ipv6_throughout_a_single_stack_service_has_no_frontend_in_the_other_family(
+    lab: &Lab,
+) -> Result<()> {
     let web = lab.service("web").type_node_port().endpoints([&lab.a1]);
     let twin = web.families(&[lab.family.other()]);
     let external_ips = json!({ "externalIPs": [web.external_ip().ip(), twin.external_ip().ip()] });
@@ -74,9 +76,13 @@ fn ipv6_throughout_rules_cover_one_address_and_no_neighbour(lab: &Lab) -> Result
     lab.pod.tcp(web.external_ip()).reaches(&[&lab.a1])?;
     let neighbours: Vec<IpAddr> = match web.external_ip().ip() {
         IpAddr::V4(own) => [0, 15].map(|bit| IpAddr::V4((own.to_bits() ^ 1 << bit).into())).into(),
-        IpAddr::V6(own) => [0, 32, 64].map(|bit| IpAddr::V6((own.to_bits() ^ 1 << bit).into())).into(),
+        IpAddr::V6(own) => {
+            [0, 32, 64].map(|bit| IpAddr::V6((own.to_bits() ^ 1 << bit).into())).into()
+        }
     };
-    neighbours.into_iter().try_for_each(|other| lab.pod.tcp((other, 80).into()).reaches(&[&lab.gateway]).map(drop))
+    neighbours
+        .into_iter()
+        .try_for_each(|other| lab.pod.tcp((other, 80).into()).reaches(&[&lab.gateway]).map(drop))
 }
 
 fn ipv6_throughout_the_log_has_brackets(lab: &Lab) -> Result<()> {

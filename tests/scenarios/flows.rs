@@ -7,9 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use shunt_lab::Protocol::Udp;
-use shunt_lab::{
-    Answer, Family, Flow, Host, Lab, Mode, Outcome, Scenario, eventually, scenario,
-};
+use shunt_lab::{Answer, Family, Flow, Host, Lab, Mode, Outcome, Scenario, eventually, scenario};
 
 const AFTER_ANY_CHANGE: &str = "stale UDP flows are cleared after any change that affects them";
 

@@ -43,8 +43,12 @@ fn send_raw(host: &Host, packet: &[u8], destination: IpAddr) -> Result<()> {
 
 fn ip_packet(source: IpAddr, destination: IpAddr) -> PacketBuilderStep<IpHeaders> {
     match (source, destination) {
-        (IpAddr::V4(from), IpAddr::V4(to)) => PacketBuilder::ipv4(from.octets(), to.octets(), HOP_LIMIT),
-        (IpAddr::V6(from), IpAddr::V6(to)) => PacketBuilder::ipv6(from.octets(), to.octets(), HOP_LIMIT),
+        (IpAddr::V4(from), IpAddr::V4(to)) => {
+            PacketBuilder::ipv4(from.octets(), to.octets(), HOP_LIMIT)
+        }
+        (IpAddr::V6(from), IpAddr::V6(to)) => {
+            PacketBuilder::ipv6(from.octets(), to.octets(), HOP_LIMIT)
+        }
         _ => panic!("{source} and {destination} differ in family"),
     }
 }
@@ -58,12 +62,22 @@ fn fragments(packet: &[u8], size: usize, identification: u16) -> Result<Vec<Vec<
         let has_more = number + 1 < count;
         let headers = match headers.clone() {
             IpHeaders::Ipv4(header, extensions) => IpHeaders::Ipv4(
-                Ipv4Header { identification, fragment_offset: offset, more_fragments: has_more, dont_fragment: false, ..header },
+                Ipv4Header {
+                    identification,
+                    fragment_offset: offset,
+                    more_fragments: has_more,
+                    dont_fragment: false,
+                    ..header
+                },
                 extensions,
             ),
             IpHeaders::Ipv6(header, _) => {
-                let fragment = Ipv6FragmentHeader::new(IpNumber::UDP, offset, has_more, identification.into());
-                IpHeaders::Ipv6(header, Ipv6Extensions { fragment: Some(fragment), ..Default::default() })
+                let fragment =
+                    Ipv6FragmentHeader::new(IpNumber::UDP, offset, has_more, identification.into());
+                IpHeaders::Ipv6(
+                    header,
+                    Ipv6Extensions { fragment: Some(fragment), ..Default::default() },
+                )
             }
         };
         let mut bytes = Vec::new();
@@ -85,7 +99,7 @@ fn fragmented_udp_passes_both_ways(lab: &Lab) -> Result<()> {
             let mut flow = client.udp(target).open()?;
             let first = flow.transfer(5000, 9000)?;
             flow.warm_up()?;
- let later = flow.transfer(9000, 5000)?;
+            let later = flow.transfer(9000, 5000)?;
             ensure!(later == first, "a flow changed from {first:?} to {later:?}");
         }
     }
@@ -102,14 +116,17 @@ fn fragments_out_of_order_reach_one_backend(lab: &Lab) -> Result<()> {
         for flow in [probe.open()?, probe.open_warm()?.0] {
             let source = local_address(&flow)?;
             let mut whole = Vec::new();
-            ip_packet(source.ip(), target.ip()).udp(source.port(), target.port()).write(&mut whole, request.as_bytes())?;
+            ip_packet(source.ip(), target.ip())
+                .udp(source.port(), target.port())
+                .write(&mut whole, request.as_bytes())?;
             let pieces = fragments(&whole, 1200, source.port())?;
             for number in [2, 0, 1] {
                 send_raw(&lab.outside, &pieces[number], target.ip())?;
             }
             let mut reply = [0; 200];
             flow.socket().set_read_timeout(Some(patience() / 4))?;
-            let length = flow.socket().read(&mut reply).with_context(|| format!("{probe}: no reply"))?;
+            let length =
+                flow.socket().read(&mut reply).with_context(|| format!("{probe}: no reply"))?;
             ensure!(reply[..length].ends_with(b" .......\n"), "{probe}: a wrong reply");
         }
     }
@@ -195,7 +212,9 @@ fn asymmetric_routes_keep_working(lab: &Lab) -> Result<()> {
     let [near, far] = [1, 2].map(|host| Addresses::twins([172, 21, 0, host]).of(lab.family));
     let prefix = lab.family.pick(24, 64);
     lab.outside.configure(&format!("address add {far}/{prefix} dev back0"))?;
-    lab.gateway.configure(&format!("address add {near}/{prefix} dev back0\nroute add {client} via {far}"))?;
+    lab.gateway.configure(&format!(
+        "address add {near}/{prefix} dev back0\nroute add {client} via {far}"
+    ))?;
 
     let direct = (lab.b1.ip(lab.family), Network::SERVER_PORT).into();
     let mut flow = lab.outside.tcp(direct).from(client).open()?;

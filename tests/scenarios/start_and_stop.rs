@@ -36,7 +36,8 @@ fn sigterm_leaves_the_rules_in_place(lab: &Lab) -> Result<()> {
 /// Lets the user `stranger` read `resources`.
 fn grant(name: &str, resources: &[&str]) -> [Value; 2] {
     let group = "rbac.authorization.k8s.io";
-    let rule = json!({ "apiGroups": ["*"], "resources": resources, "verbs": ["get", "list", "watch"] });
+    let rule =
+        json!({ "apiGroups": ["*"], "resources": resources, "verbs": ["get", "list", "watch"] });
     let (version, metadata) = (format!("{group}/v1"), json!({ "name": name }));
     [
         json!({ "apiVersion": version, "kind": "ClusterRole", "metadata": metadata, "rules": [rule] }),
@@ -52,7 +53,8 @@ fn grant(name: &str, resources: &[&str]) -> [Value; 2] {
 
 /// cilium/cilium#27215. The Services are listed, and the slices are withheld.
 fn nothing_is_added_or_removed_before_the_first_lists_are_complete(lab: &Lab) -> Result<()> {
-    let [kept, gone, new] = ["kept", "gone", "new"].map(|name| lab.service(name).with_external_ip().endpoints([&lab.a1]));
+    let [kept, gone, new] = ["kept", "gone", "new"]
+        .map(|name| lab.service(name).with_external_ip().endpoints([&lab.a1]));
     lab.put(&grant("all-but-slices", &["services", "nodes", "servicecidrs"]))?;
     lab.apply(&[&kept, &gone])?;
     lab.proxy.stop()?;
@@ -69,7 +71,9 @@ fn nothing_is_added_or_removed_before_the_first_lists_are_complete(lab: &Lab) ->
     })?;
     let reaches = |servers: [_; 3]| {
         let mut pairs = [&kept, &gone, &new].into_iter().zip(servers);
-        pairs.try_for_each(|(service, server)| lab.pod.tcp(service.external_ip()).reaches(&[server]).map(drop))
+        pairs.try_for_each(|(service, server)| {
+            lab.pod.tcp(service.external_ip()).reaches(&[server]).map(drop)
+        })
     };
     reaches([&lab.a1, &lab.a1, &lab.gateway])?;
 

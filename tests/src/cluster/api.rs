@@ -68,7 +68,9 @@ impl ApiServer {
         let key = host.run("openssl ecparam -name prime256v1 -genkey -noout")?;
         fs::write(folder.path().join("accounts.key"), key)?;
         let (proxy, stranger) = (ApiServer::PROXY_TOKEN, ApiServer::STRANGER_TOKEN);
-        let tokens = format!("{ADMIN_TOKEN},admin,1,system:masters\n{proxy},system:kube-proxy,2\n{stranger},stranger,3\n");
+        let tokens = format!(
+            "{ADMIN_TOKEN},admin,1,system:masters\n{proxy},system:kube-proxy,2\n{stranger},stranger,3\n"
+        );
         fs::write(folder.path().join("tokens.csv"), tokens)?;
 
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

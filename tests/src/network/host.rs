@@ -108,7 +108,12 @@ impl Host {
         self.any_socket(family.pick(Domain::IPV4, Domain::IPV6), kind, number)
     }
 
-    pub fn any_socket(&self, domain: Domain, kind: Type, protocol: socket2::Protocol) -> Result<Socket> {
+    pub fn any_socket(
+        &self,
+        domain: Domain,
+        kind: Type,
+        protocol: socket2::Protocol,
+    ) -> Result<Socket> {
         self.visit(move || Ok(Socket::new(domain, kind, Some(protocol))?))
     }
 
