@@ -211,7 +211,9 @@ impl Socket {
 
     #[inline(always)]
     pub fn source(self, v4: bool) -> Address {
-        if v4 { Address::v4(get!(self.0, src_ip4)) } else { get_address!(self.0, src_ip6) }
+        // Both are read: given a branch, the compiler computes the offset, which is forbidden.
+        let (narrow, wide) = (get!(self.0, src_ip4), get_address!(self.0, src_ip6));
+        if v4 { Address::v4(narrow) } else { wide }
     }
 }
 

@@ -89,6 +89,10 @@ impl FastPath {
         Ok(self.controls.end_leases()?)
     }
 
+    pub(super) fn has_socket_layer(&self) -> bool {
+        self.cgroup.is_some()
+    }
+
     /// Whether only a new start can serve `plan`.
     pub(super) fn is_spent(&self, plan: &Plan) -> bool {
         !self.damage().is_empty() || self.pod_links != pod_links(plan)

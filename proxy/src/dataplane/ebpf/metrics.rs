@@ -22,6 +22,15 @@ pub(super) enum Layer {
     Flow,
 }
 
+impl Layer {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Layer::Socket => "socket",
+            Layer::Flow => "flow",
+        }
+    }
+}
+
 struct Metrics {
     active: Gauges,
     entries: Gauges,
@@ -66,11 +75,7 @@ pub(super) fn count_from(cpus: Cpus) {
 }
 
 pub(super) fn set_active(layer: Layer, active: bool) {
-    let layer = match layer {
-        Layer::Socket => "socket",
-        Layer::Flow => "flow",
-    };
-    METRICS.active.get_or_create(&[("layer", layer)]).set(active.into());
+    METRICS.active.get_or_create(&[("layer", layer.name())]).set(active.into());
 }
 
 pub(super) fn map_use(map: &'static str, entries: usize, capacity: u32, bytes: i64) {

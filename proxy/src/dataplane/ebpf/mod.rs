@@ -13,12 +13,16 @@ mod keeper;
 mod links;
 mod metrics;
 mod object;
+#[cfg(test)]
+mod packet_tests;
 mod pins;
 mod services;
 mod slots;
 mod survey;
 mod sys;
 mod tc;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -30,11 +34,11 @@ use self::fast_path::FastPath;
 pub(crate) use self::fast_path::end_leases;
 use self::metrics::Layer;
 use self::pins::Pins;
-pub(crate) use self::slots::{Carriage, carriage};
+use self::slots::Carriage;
 use super::{Dataplane, Drift};
 use crate::config::DataplaneSettings;
 use crate::net::Family;
-use crate::plan::{Change, Plan};
+use crate::plan::{Change, Client, Frontend, Plan, Route};
 
 pub(crate) fn open(settings: &DataplaneSettings) -> Result<Box<dyn Dataplane>> {
     Ok(Box::new(Ebpf::over(super::nftables::open(settings)?, settings)))
@@ -42,6 +46,13 @@ pub(crate) fn open(settings: &DataplaneSettings) -> Result<Box<dyn Dataplane>> {
 
 pub(crate) fn render(plan: &Plan, _settings: &DataplaneSettings, family: Option<Family>) -> String {
     slots::render(plan, family)
+}
+
+/// Passes every program through this kernel's verifier, and attaches and pins nothing.
+pub(crate) fn check_programs() -> Result<()> {
+    let mut object = object::Object::open(object::EMBEDDED, None)?;
+    let mut programs = tc::PROGRAMS.iter().chain(&cgroup::PROGRAMS);
+    programs.try_for_each(|(name, _)| object.program(name).map(drop))
 }
 
 /// Removes the programs and pins. The nftables table beneath them is that mode's to remove.
@@ -139,6 +150,13 @@ impl Dataplane for Ebpf {
         }
         self.fast.iter().for_each(|fast| fast.services.report());
         self.slow.maintain(plan)
+    }
+
+    fn fast_layers(&self, frontend: &Frontend, route: &Route, client: Client) -> Vec<&'static str> {
+        let Some(fast) = &self.fast else { return Vec::new() };
+        let Carriage { socket, flow } = slots::carriage(frontend, route, client);
+        let layers = [(socket && fast.has_socket_layer(), Layer::Socket), (flow, Layer::Flow)];
+        layers.iter().filter(|(carries, _)| *carries).map(|(_, layer)| layer.name()).collect()
     }
 
     fn take_over(&mut self, _plan: &Plan) -> Result<()> {

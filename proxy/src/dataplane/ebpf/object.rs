@@ -47,6 +47,11 @@ impl Object {
         Ok(program.fd()?.as_fd().try_clone_to_owned()?)
     }
 
+    #[cfg(test)]
+    pub(super) fn loaded(&self, name: &str) -> &Program {
+        self.0.program(name).unwrap()
+    }
+
     pub(super) fn map<T>(&mut self, name: &str) -> Result<T>
     where
         T: TryFrom<Map, Error = aya::maps::MapError>,

@@ -16,15 +16,15 @@ const CLIENTS: [(Client, u16, &str); 3] = [
 ];
 
 /// Which layers of the fast path can carry a client's connections to a frontend.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Carriage {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Carriage {
     /// `connect` picks the backend, if the client is a process on this node.
     pub socket: bool,
     /// The packets of a busy connection bypass netfilter and routing.
     pub flow: bool,
 }
 
-pub(crate) fn carriage(frontend: &Frontend, route: &Route, client: Client) -> Carriage {
+pub(super) fn carriage(frontend: &Frontend, route: &Route, client: Client) -> Carriage {
     let action = route.action_for(client);
     let forwards = !action.backends().is_empty();
     // Inside a pod, such an address would mean the pod itself.
