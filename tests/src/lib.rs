@@ -17,7 +17,7 @@ mod wait;
 pub use cluster::{ApiServer, Endpoint, Objects, Service, Source};
 pub use family::{Addresses, Family};
 pub use lab::{Lab, Setup};
-pub use network::{Host, Network};
+pub use network::{Direction, Host, Network, Place, SizeFilter, no_dad, subnet};
 pub use proxy::{Launch, Mode, Program, Proxy};
 pub use runner::Scenario;
 pub use traffic::{

@@ -158,6 +158,12 @@ impl Host {
         self.run_with_input("ip -batch -", script).map(drop)
     }
 
+    /// Adds nftables `rules`, separated by semicolons, at `hook` in a table that is not the proxy's.
+    pub fn filter(&self, hook: &str, rules: &str) -> Result<()> {
+        let chain = format!("chain {hook} {{ type filter hook {hook} priority mangle; {rules}; }}");
+        self.run_with_input("nft -f -", &format!("table inet lab {{ {chain}; }}")).map(drop)
+    }
+
     /// `name` is the path under `/proc/sys`, as in `net/ipv4/ip_forward`.
     pub fn sysctl(&self, name: &str) -> Result<String> {
         Ok(self.read(format!("/proc/sys/{name}"))?.trim().to_owned())

@@ -1,6 +1,7 @@
 //! The hosts of a lab and the links between them, as drawn in `README.md`.
 
 mod host;
+mod size_filter;
 
 use std::net::IpAddr;
 use std::sync::Mutex;
@@ -11,6 +12,7 @@ use ipnet::IpNet;
 
 pub use host::Host;
 pub(crate) use host::Role;
+pub use size_filter::{Direction, Place, SizeFilter};
 
 use crate::{Addresses, Family, Protocol};
 
@@ -211,11 +213,13 @@ pub(crate) fn wide_range([a, b]: [u8; 2], family: Family) -> IpNet {
     IpNet::new_assert(Addresses::twins([a, b, 0, 0]).of(family), family.pick(16, 48))
 }
 
-fn subnet(octets: [u8; 4], family: Family) -> IpNet {
+/// An address with the prefix of its `/24`, or its twin.
+pub fn subnet(octets: [u8; 4], family: Family) -> IpNet {
     IpNet::new_assert(Addresses::twins(octets).of(family), family.pick(24, 64))
 }
 
-fn no_dad(family: Family) -> &'static str {
+/// The option of `ip address add` that makes an address usable at once.
+pub fn no_dad(family: Family) -> &'static str {
     family.pick("", "nodad")
 }
 

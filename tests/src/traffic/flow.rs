@@ -87,6 +87,12 @@ pub struct Flow {
     description: String,
 }
 
+impl fmt::Display for Flow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.description)
+    }
+}
+
 impl Flow {
     pub(crate) fn connect(
         socket: Socket,

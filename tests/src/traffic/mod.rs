@@ -10,6 +10,7 @@ mod flow;
 mod http;
 mod probe;
 mod server;
+mod shortcut;
 
 use std::fmt;
 
