@@ -1,1 +1,42 @@
-fn main() {}
+//! Measures shunt and kube-proxy side by side. `docs/performance.md` gives the method.
+
+mod report;
+mod scale;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use report::Report;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench", about, args_conflicts_with_subcommands = true)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    scale: scale::Options,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Copy a run's figures and charts into docs/performance.md
+    Publish {
+        /// The folder that the run wrote
+        #[arg(default_value = scale::OUTPUT)]
+        results: PathBuf,
+    },
+    /// The part of a run that happens in the guest
+    #[command(hide = true)]
+    InsideGuest { folder: PathBuf },
+}
+
+fn main() -> Result<()> {
+    let arguments = Arguments::parse();
+    match arguments.command {
+        None => scale::run(&arguments.scale),
+        Some(Command::Publish { results }) => Report::load(&results)?.publish("docs".as_ref()),
+        Some(Command::InsideGuest { folder }) => scale::run_inside_guest(&folder),
+    }
+}

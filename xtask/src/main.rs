@@ -1,6 +1,7 @@
 //! `cargo xtask`: each task installs what it lacks, then does its job.
 
 mod ebpf;
+mod bench;
 mod setup;
 mod test;
 #[path = "../../tests/src/tools.rs"]
@@ -22,6 +23,12 @@ enum Task {
     Test,
     /// Rebuild the eBPF object after a change under ebpf/
     Ebpf,
+    /// Measure shunt and kube-proxy side by side
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
 }
 
 fn main() -> ExitCode {
@@ -39,6 +46,7 @@ fn run(task: Task) -> Result<()> {
     sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
     match task {
         Task::Setup => setup::everything(sh),
+        Task::Bench { arguments } => bench::run(sh, &arguments),
         Task::Test => test::run(sh),
         Task::Ebpf => ebpf::build(sh),
     }

@@ -74,11 +74,8 @@ impl ApiServer {
         fs::write(folder.path().join("tokens.csv"), tokens)?;
 
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let mut config = kube::Config::new(format!("https://127.0.0.1:{PORT}").parse()?);
-        config.accept_invalid_certs = true;
-        config.proxy_url = None;
-        config.auth_info.token = Some(ADMIN_TOKEN.into());
-        let client = runtime.block_on(async { kube::Client::try_from(config) })?;
+        let local = SocketAddr::new(Family::V4.loopback(), PORT);
+        let client = runtime.block_on(async { ApiServer::admin_client(local) })?;
         let api = ApiServer {
             host,
             runtime: runtime.into(),
@@ -89,6 +86,15 @@ impl ApiServer {
         };
         api.start()?;
         Ok(api)
+    }
+
+    /// Call this within a runtime, on whose thread the client then connects.
+    pub fn admin_client(server: SocketAddr) -> Result<kube::Client> {
+        let mut config = kube::Config::new(format!("https://{server}").parse()?);
+        config.accept_invalid_certs = true;
+        config.proxy_url = None;
+        config.auth_info.token = Some(ADMIN_TOKEN.into());
+        Ok(config.try_into()?)
     }
 
     pub fn host(&self) -> &Host {

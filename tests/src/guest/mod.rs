@@ -1,7 +1,8 @@
 //! Runs a command under a Debian kernel in qemu, for what the machine's own kernel may lack:
 //! IPVS, SCTP, or the absence of tcx.
 //!
-//! The guest sees the machine's files through a throwaway overlay and has no network link.
+//! The guest sees the machine's files through a throwaway overlay, and has no network link unless
+//! one is asked for.
 
 mod image;
 
@@ -64,6 +65,7 @@ pub struct Guest {
     kernel: Kernel,
     image: Image,
     share: Option<PathBuf>,
+    nic: &'static str,
     timeout: Duration,
 }
 
@@ -71,7 +73,7 @@ impl Guest {
     /// Fetches qemu and the kernel into the tool cache, unless they are there.
     pub fn prepare(kernel: Kernel) -> Result<Guest> {
         let image = Image::prepare(&tool_cache()?, kernel)?;
-        Ok(Guest { kernel, image, share: None, timeout: Duration::from_secs(900) })
+        Ok(Guest { kernel, image, share: None, nic: "none", timeout: Duration::from_secs(900) })
     }
 
     /// Lets the guest write to `folder`, at the same path, and see later changes to it.
@@ -79,6 +81,13 @@ impl Guest {
         let folder = fs::canonicalize(folder)
             .with_context(|| format!("cannot share {} with the guest", folder.display()))?;
         Ok(Guest { share: Some(folder), ..self })
+    }
+
+    /// Gives the guest a link on which 10.0.2.2 is the loopback address of the thread that runs
+    /// it. Only in a sandbox, so that the link never leads to the machine's network.
+    pub fn user_network(self) -> Result<Guest> {
+        crate::sandbox::require()?;
+        Ok(Guest { nic: "user,model=virtio-net-pci,ipv6=off", ..self })
     }
 
     pub fn timeout(self, timeout: Duration) -> Guest {
@@ -170,7 +179,7 @@ impl Guest {
         qemu.arg("-L").arg(tools.join("usr/share/qemu"));
         qemu.arg("-L").arg(tools.join("usr/share/seabios"));
         qemu.args(["-accel", "tcg", "-cpu", "Westmere", "-smp", "1", "-m", "3G"]);
-        qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"]);
+        qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-nic", self.nic]);
         qemu.arg("-serial").arg(format!("file:{}/console", job.display()));
         qemu.arg("-kernel").arg(self.image.kernel.join("vmlinuz"));
         qemu.arg("-initrd").arg(self.image.kernel.join("initrd"));

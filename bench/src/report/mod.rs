@@ -1,0 +1,195 @@
+//! The figures of a run, and their forms: JSON, Markdown tables and SVG charts.
+
+mod chart;
+mod table;
+mod target;
+
+use std::fs;
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use itertools::Itertools;
+use procfs::Current;
+use serde::{Deserialize, Serialize};
+
+pub use target::{Goal, Target};
+
+const RESULTS: &str = "results.json";
+
+/// Names one figure.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Key {
+    /// What was set up, such as a workload.
+    pub case: String,
+    pub size: usize,
+    pub contender: String,
+    pub measure: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Unit {
+    Seconds,
+    Bytes,
+    /// A share of one core.
+    Cores,
+    PerSecond,
+}
+
+impl Unit {
+    /// Three significant digits, in the unit that reads best.
+    pub fn show(self, value: f64) -> String {
+        let (value, suffix) = match self {
+            Unit::Seconds if value >= 1.0 => (value, " s"),
+            Unit::Seconds if value >= 1e-3 || value == 0.0 => (value * 1e3, " ms"),
+            Unit::Seconds => (value * 1e6, " µs"),
+            Unit::Bytes => (value / f64::from(1 << 20), " MiB"),
+            Unit::Cores => (value * 100.0, "%"),
+            Unit::PerSecond => (value, "/s"),
+        };
+        significant(value) + suffix
+    }
+}
+
+fn significant(value: f64) -> String {
+    let decimals = match value.abs() {
+        99.95.. | 0.0 => 0,
+        9.995.. => 1,
+        _ => 2,
+    };
+    format!("{value:.decimals$}")
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Figure {
+    #[serde(flatten)]
+    pub key: Key,
+    pub unit: Unit,
+    /// One for each round. The figure is their median.
+    pub rounds: Vec<f64>,
+    /// The contender was stopped at a time limit, so the true value is higher.
+    pub unfinished: bool,
+}
+
+impl Figure {
+    pub fn value(&self) -> f64 {
+        quantile(&self.rounds, 0.5)
+    }
+
+    pub fn show(&self) -> String {
+        let prefix = if self.unfinished { "not within " } else { "" };
+        format!("{prefix}{}", self.unit.show(self.value()))
+    }
+}
+
+/// By nearest rank. Not a number when there are no samples.
+pub fn quantile(samples: &[f64], share: f64) -> f64 {
+    let rank = (samples.len() as f64 * share).ceil() as usize;
+    let mut sorted = samples.iter().copied().sorted_by(f64::total_cmp);
+    sorted.nth(rank.saturating_sub(1)).unwrap_or(f64::NAN)
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Report {
+    /// Names the report's folder under `docs/performance` and its place in the page.
+    pub name: String,
+    /// The machine and the programs, in a sentence.
+    pub setting: String,
+    /// The charts that the page shows, by file name. It links to the rest.
+    pub featured: Vec<String>,
+    pub targets: Vec<Target>,
+    pub figures: Vec<Figure>,
+}
+
+impl Report {
+    pub fn new(name: &str, programs: &str) -> Result<Report> {
+        let cpus = procfs::CpuInfo::current()?;
+        let model = cpus.model_name(0).unwrap_or("an unknown processor");
+        let kernel = nix::sys::utsname::uname()?;
+        let kernel = kernel.release().to_string_lossy();
+        let version = kernel.split('-').next().unwrap_or_default();
+        let setting =
+            format!("{} cores of {model}, Linux {version}, {programs}.", cpus.num_cores());
+        let (featured, targets, figures) = Default::default();
+        Ok(Report { name: name.into(), setting, featured, targets, figures })
+    }
+
+    pub fn load(folder: &Path) -> Result<Report> {
+        let path = folder.join(RESULTS);
+        let read = || anyhow::Ok(serde_json::from_slice(&fs::read(&path)?)?);
+        read().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    /// Adds a round to the figure of the same key, or a new figure.
+    pub fn record(&mut self, figure: Figure) {
+        match self.figures.iter_mut().find(|known| known.key == figure.key) {
+            Some(known) => {
+                known.rounds.extend(figure.rounds);
+                known.unfinished |= figure.unfinished;
+            }
+            None => self.figures.push(figure),
+        }
+    }
+
+    pub fn figure(&self, key: &Key) -> Option<&Figure> {
+        self.figures.iter().find(|figure| figure.key == *key)
+    }
+
+    pub fn target_table(&self) -> String {
+        table::targets(self)
+    }
+
+    pub fn figure_tables(&self) -> String {
+        table::figures(self)
+    }
+
+    /// Writes `results.json`, `results.md` and the charts.
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
+        fs::write(folder.join(RESULTS), serde_json::to_string(self)? + "\n")?;
+        let charts = chart::draw_all(self, folder)?;
+        let charts = charts.iter().map(|file| format!("![]({file})\n")).join("");
+        let (setting, targets, figures) =
+            (&self.setting, self.target_table(), self.figure_tables());
+        let page = format!("# Results\n\n{setting}\n\n{targets}\n{figures}\n{charts}");
+        Ok(fs::write(folder.join("results.md"), page)?)
+    }
+
+    /// Saves into `docs`, and rewrites the part of its `performance.md` that lies between
+    /// `<!-- NAME -->` and `<!-- /NAME -->`.
+    pub fn publish(&self, docs: &Path) -> Result<()> {
+        let (name, path) = (&self.name, docs.join("performance.md"));
+        let page = fs::read_to_string(&path).with_context(|| path.display().to_string())?;
+        let (open, close) = (format!("<!-- {name} -->"), format!("<!-- /{name} -->"));
+        let around = page.split_once(&open).zip(page.split_once(&close));
+        let ((before, _), (_, after)) =
+            around.with_context(|| format!("{} lacks {open} and {close}", path.display()))?;
+
+        let folder = docs.join("performance").join(name);
+        self.save(&folder)?;
+        let drawn = self.featured.iter().filter(|file| folder.join(file).exists());
+        let charts = drawn.map(|file| format!("![](performance/{name}/{file})\n")).join("");
+        let (setting, targets) = (&self.setting, self.target_table());
+        let rest = format!("[Every figure and chart](performance/{name}/results.md)");
+        let part = format!("{setting}\n\n{targets}\n{charts}\n{rest}");
+        Ok(fs::write(&path, format!("{before}{open}\n{part}\n{close}{after}"))?)
+    }
+}
+
+/// Tells a person who waits what a long run is doing.
+pub struct Progress(Instant);
+
+impl Progress {
+    pub fn start() -> Progress {
+        Progress(Instant::now())
+    }
+
+    pub fn say(&self, news: impl std::fmt::Display) {
+        let seconds = self.0.elapsed().as_secs();
+        eprintln!("[{:2}:{:02}] {news}", seconds / 60, seconds % 60);
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,60 @@
+use super::*;
+
+fn key(contender: &str, size: usize) -> Key {
+    Key { case: "Services".into(), size, contender: contender.into(), measure: "Start".into() }
+}
+
+fn report(figures: &[(Key, f64, bool)]) -> Report {
+    let mut report = Report::new("scale", "no programs").unwrap();
+    for (key, value, unfinished) in figures.iter().cloned() {
+        report.record(Figure { key, unit: Unit::Seconds, rounds: vec![value], unfinished });
+    }
+    report
+}
+
+#[test]
+fn a_figure_is_the_median_of_its_rounds() {
+    let report = report(&[9.0, 0.002, 0.5].map(|value| (key("shunt ebpf", 1), value, false)));
+    assert_eq!(report.figures.iter().map(Figure::show).collect_vec(), ["500 ms"]);
+    assert_eq!(quantile(&(1..=200).map(f64::from).collect_vec(), 0.99), 198.0);
+}
+
+#[test]
+fn a_target_is_met_missed_or_unknown() {
+    let (ours, peer, slow) = (key("shunt", 1), key("peer", 1), key("slow", 1));
+    let figures =
+        [(ours.clone(), 2.0, false), (peer.clone(), 8.0, false), (slow.clone(), 90.0, true)];
+    let report = report(&figures);
+    let judge = |subject: &Key, goal| {
+        let target = Target { work: String::new(), subject: subject.clone(), goal };
+        target.judge(&report).map(|[_, _, result, _, met]| format!("{result}: {met}"))
+    };
+    assert_eq!(judge(&ours, Goal::TimesBelow(4.0, peer.clone())).unwrap(), "4.00× less: yes");
+    assert_eq!(judge(&ours, Goal::TimesBelow(5.0, peer.clone())).unwrap(), "4.00× less: **no**");
+    assert_eq!(judge(&ours, Goal::TimesBelow(15.0, slow.clone())).unwrap(), "over 45.0× less: yes");
+    assert_eq!(
+        judge(&ours, Goal::TimesBelow(50.0, slow.clone())).unwrap(),
+        "over 45.0× less: unknown"
+    );
+    assert_eq!(judge(&peer, Goal::AtMostTimes(3.0, ours.clone())).unwrap(), "4.00×: **no**");
+    assert_eq!(judge(&slow, Goal::Under(100.0)).unwrap(), "not within 90.0 s: **no**");
+    assert_eq!(judge(&ours, Goal::TimesBelow(1.0, key("absent", 1))), None);
+}
+
+#[test]
+fn publishing_rewrites_only_its_part_of_the_page() {
+    let docs = tempfile::tempdir().unwrap();
+    let page = docs.path().join("performance.md");
+    fs::write(&page, "above\n<!-- scale -->\nstale\n<!-- /scale -->\nbelow\n").unwrap();
+    let mut report =
+        report(&[(key("shunt ebpf", 10), 0.1, false), (key("shunt ebpf", 100), 1.0, true)]);
+    report.featured = vec![key("", 0).chart_file()];
+    report.publish(docs.path()).unwrap();
+
+    let page = fs::read_to_string(page).unwrap();
+    assert!(
+        page.starts_with("above\n<!-- scale -->\n") && page.ends_with("<!-- /scale -->\nbelow\n")
+    );
+    assert!(page.contains("(performance/scale/services-start.svg)") && !page.contains("stale"));
+    assert_eq!(Report::load(&docs.path().join("performance/scale")).unwrap().figures.len(), 2);
+}

@@ -1,0 +1,122 @@
+//! Who is measured, and what of them.
+
+use std::fmt;
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+use shunt_lab::{Launch, Mode};
+
+use super::workload::Workload;
+use crate::report::{Key, Unit};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+pub enum Program {
+    Shunt,
+    KubeProxy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Contender {
+    pub program: Program,
+    pub mode: Mode,
+}
+
+impl Contender {
+    /// Each mode's peer, then shunt in that mode.
+    pub fn all() -> impl Iterator<Item = Contender> {
+        let pair =
+            |mode| [Program::KubeProxy, Program::Shunt].map(|program| Contender { program, mode });
+        Mode::ALL.into_iter().flat_map(pair).filter(|one| !one.is_peer() || one.mode != Mode::Ebpf)
+    }
+
+    pub fn is_peer(self) -> bool {
+        self.program == Program::KubeProxy
+    }
+
+    pub fn launch(self) -> Launch {
+        let program =
+            if self.is_peer() { shunt_lab::Program::KubeProxy } else { shunt_lab::Program::Shunt };
+        Launch::new(program, self.mode)
+    }
+}
+
+impl fmt::Display for Contender {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let program = if self.is_peer() { "kube-proxy" } else { "shunt" };
+        match self.mode {
+            Mode::Iptables => write!(f, "{program} iptables-nft"),
+            Mode::Ipvs => write!(f, "{program} ipvs (guest)"),
+            mode => write!(f, "{program} {mode}"),
+        }
+    }
+}
+
+/// What a trial does. Each yields several measures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+pub enum Work {
+    /// Start to traffic, CPU and memory; every other work begins with it
+    Start,
+    /// One endpoint change at a time
+    Change,
+    /// Connects to Services from the first to the last
+    Connect,
+    /// 100 endpoint changes a second
+    Rolling,
+    /// A restart over the rules that are there
+    Restart,
+    /// CPU while nothing changes
+    Idle,
+}
+
+/// A workload at one size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Step {
+    pub workload: Workload,
+    pub size: usize,
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.workload.title(), self.size)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Measure(&'static str, pub Unit);
+
+impl Measure {
+    pub fn names(self, key: &Key) -> bool {
+        key.measure == self.0
+    }
+
+    pub fn key(self, step: Step, contender: Contender) -> Key {
+        let (case, measure) = (step.workload.title().into(), self.0.into());
+        Key { case, size: step.size, contender: contender.to_string(), measure }
+    }
+}
+
+pub const START: Measure = Measure("Start to traffic", Unit::Seconds);
+pub const START_CPU: Measure = Measure("CPU of a start, children included", Unit::Seconds);
+pub const START_SYNC_CPU: Measure = Measure("CPU of a start, to plan and write", Unit::Seconds);
+pub const START_CHILD_CPU: Measure = Measure("CPU of a start, children alone", Unit::Seconds);
+pub const MEMORY: Measure = Measure("Peak memory of the process", Unit::Bytes);
+pub const CHILD_MEMORY: Measure = Measure("Peak memory of its children", Unit::Bytes);
+pub const KERNEL_MEMORY: Measure = Measure("Memory of its kernel objects", Unit::Bytes);
+pub const CHANGE: Measure = Measure("One endpoint change to traffic, median", Unit::Seconds);
+pub const CHANGE_P99: Measure = Measure("One endpoint change to traffic, p99", Unit::Seconds);
+pub const CHANGE_CPU: Measure = Measure("CPU of a change, children included", Unit::Seconds);
+pub const CHANGE_SYNC_CPU: Measure = Measure("CPU of a change, to plan and write", Unit::Seconds);
+pub const CONNECT_FIRST: Measure = Measure("Connect to the first Service", Unit::Seconds);
+pub const CONNECT_MIDDLE: Measure = Measure("Connect to the middle Service", Unit::Seconds);
+pub const CONNECT_LAST: Measure = Measure("Connect to the last Service", Unit::Seconds);
+pub const CONNECT_WORST: Measure = Measure("Connect to the worst-placed Service", Unit::Seconds);
+pub const CONNECT_DIRECT: Measure = Measure("Direct connect in the same trial", Unit::Seconds);
+pub const ROLLING_RATE: Measure = Measure("Rolling update, changes written", Unit::PerSecond);
+pub const ROLLING_LAG: Measure = Measure("Rolling update, lag towards its end", Unit::Seconds);
+pub const ROLLING_WORST: Measure = Measure("Rolling update, worst lag", Unit::Seconds);
+pub const ROLLING_CPU: Measure = Measure("Rolling update, CPU, children included", Unit::Cores);
+pub const RESTART: Measure = Measure("Restart to traffic", Unit::Seconds);
+pub const IDLE_CPU: Measure = Measure("Idle CPU, children included", Unit::Cores);
+
+/// Those that a run prints as it goes.
+pub const HEADLINES: [Measure; 6] = [START, MEMORY, CHANGE, ROLLING_LAG, RESTART, IDLE_CPU];

@@ -1,0 +1,329 @@
+//! One contender on one node, from its start to its end. Every time is taken from packets.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::process::Command;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+use shunt_lab::{Family, guest};
+
+use super::cluster::Cluster;
+use super::measure::{self, Contender, Measure, Step};
+use super::site::Site;
+use super::usage::{self, Cpu};
+use super::workload::Service;
+use crate::report::{Figure, quantile};
+
+/// A proxy may program its Services in any order, so this many, evenly spread, stand for all.
+const SAMPLED_SERVICES: usize = 33;
+const FEWEST_CHANGES: usize = 3;
+const ROLLING_PERIOD: Duration = Duration::from_millis(10);
+/// Following every change of a rolling update would take the CPU that the proxy needs.
+const ROLLING_FOLLOW_EVERY: usize = 10;
+
+/// How long each work may take.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Effort {
+    /// A contender that takes longer over anything is stopped, and reported as such.
+    pub limit: Duration,
+    pub changes: usize,
+    /// Fewer changes are made once they have taken this long.
+    pub changes_time: Duration,
+    pub connects: usize,
+    pub rolling_time: Duration,
+    pub idle_time: Duration,
+}
+
+/// The contender ran into the time limit, which is a result and not a failure.
+#[derive(Debug)]
+pub struct OutOfTime;
+
+impl std::fmt::Display for OutOfTime {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("stopped at the time limit")
+    }
+}
+
+pub struct Trial<'a> {
+    pub figures: Vec<Figure>,
+    site: Site<'a>,
+    setting: &'a Setting<'a>,
+    contender: Contender,
+    children_memory: u64,
+    children_seen: Instant,
+}
+
+/// What the trials of one step share.
+pub struct Setting<'a> {
+    pub cluster: &'a Cluster,
+    pub step: Step,
+    pub effort: Effort,
+    /// For a lab that has no API server of its own.
+    pub kubeconfig: Option<PathBuf>,
+}
+
+/// A replaced endpoint on its way to the node.
+struct Awaited {
+    service: Service,
+    endpoint: IpAddr,
+    since: Instant,
+}
+
+impl<'a> Trial<'a> {
+    pub fn new(site: Site<'a>, setting: &'a Setting<'a>, contender: Contender) -> Trial<'a> {
+        let (figures, children_seen) = (Vec::new(), Instant::now());
+        Trial { figures, site, setting, contender, children_memory: 0, children_seen }
+    }
+
+    pub fn start(&mut self) -> Result<()> {
+        // Loading the program from disk is no part of the comparison.
+        self.site.proxy.bare_command(&self.contender.launch())?.arg("--version").output()?;
+        let mut waiting = self.sampled();
+        let kernel_before = usage::kernel_memory()?;
+        let started = self.launch()?;
+        let took = self.until(measure::START, started, |trial| {
+            while let Some(service) = waiting.last() {
+                if trial.site.pod.connect(service.frontend(), &trial.site.backend)?.is_none() {
+                    return Ok(false);
+                }
+                waiting.pop();
+            }
+            Ok(true)
+        })?;
+        self.record(measure::START, took);
+
+        let cpu = self.settle()?;
+        self.record(measure::START_CPU, cpu.total());
+        self.record(measure::START_CHILD_CPU, cpu.children);
+        if !self.contender.is_peer() {
+            self.record(measure::START_SYNC_CPU, cpu.other_threads());
+        }
+        let kernel = usage::kernel_memory()?.saturating_sub(kernel_before);
+        self.record(measure::KERNEL_MEMORY, kernel as f64);
+        Ok(())
+    }
+
+    pub fn memory(&mut self) -> Result<()> {
+        self.record(measure::MEMORY, usage::peak_memory(self.pid()?)? as f64);
+        self.record(measure::CHILD_MEMORY, self.children_memory as f64);
+        Ok(())
+    }
+
+    pub fn changes(&mut self) -> Result<()> {
+        let Effort { changes, changes_time, .. } = self.setting.effort;
+        let (began, cpu_before, mut times) = (Instant::now(), self.cpu()?, Vec::new());
+        while times.len() < FEWEST_CHANGES
+            || times.len() < changes && began.elapsed() < changes_time
+        {
+            let (service, since) = (self.changeable(times.len()), Instant::now());
+            let (endpoint, write) = self.setting.cluster.replace_endpoint(&service);
+            write.wait()?;
+            let awaited = Awaited { service, endpoint, since };
+            times.push(self.until(measure::CHANGE, since, |trial| trial.has_arrived(&awaited))?);
+            // What is left of this sync must not count towards the next change.
+            self.settle_for(Duration::from_millis(5))?;
+        }
+        let (cpu, count) = (self.cpu()?.since(cpu_before), times.len() as f64);
+        self.record(measure::CHANGE, quantile(&times, 0.5));
+        self.record(measure::CHANGE_P99, quantile(&times, 0.99));
+        self.record(measure::CHANGE_CPU, cpu.total() / count);
+        if !self.contender.is_peer() {
+            self.record(measure::CHANGE_SYNC_CPU, cpu.other_threads() / count);
+        }
+        Ok(())
+    }
+
+    /// Takes turns between the Services and a direct connect on `plain`, a node with no proxy.
+    pub fn connects(&mut self, plain: &mut Site<'_>) -> Result<()> {
+        let services = self.sampled();
+        let (mut times, mut direct) = (vec![Vec::new(); services.len()], Vec::new());
+        let time = |site: &mut Site<'_>, target| {
+            let arrival = site.pod.connect(target, &site.backend)?;
+            anyhow::Ok(arrival.map(|arrival| arrival.took.as_secs_f64()))
+        };
+        for _ in 0..self.setting.effort.connects {
+            for (service, times) in services.iter().zip(&mut times) {
+                times.extend(time(&mut self.site, service.frontend())?);
+                direct.extend(time(plain, plain.backend.address)?);
+            }
+        }
+        ensure!(times.iter().chain([&direct]).all(|times| !times.is_empty()), "connects failed");
+        let medians = times.iter().map(|times| quantile(times, 0.5)).collect_vec();
+        self.record(measure::CONNECT_FIRST, medians[0]);
+        self.record(measure::CONNECT_MIDDLE, medians[medians.len() / 2]);
+        self.record(measure::CONNECT_LAST, medians[medians.len() - 1]);
+        self.record(measure::CONNECT_WORST, quantile(&medians, 1.0));
+        self.record(measure::CONNECT_DIRECT, quantile(&direct, 0.5));
+        Ok(())
+    }
+
+    pub fn rolling_update(&mut self) -> Result<()> {
+        let total = self.setting.effort.rolling_time.div_duration_f64(ROLLING_PERIOD) as usize;
+        let (began, cpu_before) = (Instant::now(), self.cpu()?);
+        let (mut writes, mut lags) = (Vec::new(), Vec::new());
+        let (mut followed, mut last_written) = (Vec::<Awaited>::new(), began);
+        while writes.len() < total || !followed.is_empty() {
+            while writes.len() < total && began.elapsed() >= ROLLING_PERIOD * writes.len() as u32 {
+                let service = self.changeable(writes.len());
+                let (endpoint, write) = self.setting.cluster.replace_endpoint(&service);
+                last_written = Instant::now();
+                // In a small cluster a Service changes again while its last change is on the way.
+                match followed.iter_mut().find(|awaited| awaited.service == service) {
+                    Some(awaited) => awaited.endpoint = endpoint,
+                    None if writes.len().is_multiple_of(ROLLING_FOLLOW_EVERY) => {
+                        followed.push(Awaited { service, endpoint, since: last_written });
+                    }
+                    None => {}
+                }
+                writes.push(write);
+            }
+            // Changes arrive in order, so only the oldest needs probing.
+            let waited = followed.first().map_or(Duration::ZERO, |oldest| oldest.since.elapsed());
+            if !followed.is_empty() && self.has_arrived(&followed[0])? {
+                lags.push(followed.remove(0).since.elapsed().as_secs_f64());
+            } else if followed.is_empty() {
+                sleep(Duration::from_millis(1));
+            } else {
+                self.pause(measure::ROLLING_LAG, waited)?;
+            }
+        }
+        let cpu = self.cpu()?.since(cpu_before).total() / began.elapsed().as_secs_f64();
+        writes.into_iter().try_for_each(|write| write.wait())?;
+        let writing = last_written - began + ROLLING_PERIOD;
+        self.record(measure::ROLLING_RATE, total as f64 / writing.as_secs_f64());
+        self.record(measure::ROLLING_LAG, quantile(&lags[lags.len() * 3 / 4..], 0.5));
+        self.record(measure::ROLLING_WORST, quantile(&lags, 1.0));
+        self.record(measure::ROLLING_CPU, cpu);
+        self.settle().map(drop)
+    }
+
+    /// The old rules carry traffic throughout, so the time is that of a change made meanwhile.
+    pub fn restart(&mut self) -> Result<()> {
+        self.site.proxy.stop()?;
+        let service = self.changeable(1);
+        let (endpoint, write) = self.setting.cluster.replace_endpoint(&service);
+        write.wait()?;
+        let awaited = Awaited { service, endpoint, since: self.launch()? };
+        let took =
+            self.until(measure::RESTART, awaited.since, |trial| trial.has_arrived(&awaited))?;
+        self.record(measure::RESTART, took);
+        Ok(())
+    }
+
+    pub fn cpu(&self) -> Result<Cpu> {
+        Cpu::of(self.pid()?)
+    }
+
+    pub fn record(&mut self, measure: Measure, value: f64) {
+        let key = measure.key(self.setting.step, self.contender);
+        self.figures.push(Figure { key, unit: measure.1, rounds: vec![value], unfinished: false });
+    }
+
+    fn launch(&self) -> Result<Instant> {
+        let launch = self.contender.launch();
+        let mut command: Command = self.site.proxy.command(&launch)?;
+        if let Some(kubeconfig) = &self.setting.kubeconfig {
+            let usual = std::mem::replace(&mut command, self.site.proxy.bare_command(&launch)?);
+            let kept =
+                usual.get_args().filter(|flag| !flag.to_string_lossy().starts_with("--manifests"));
+            command.args(kept).arg("--kubeconfig").arg(kubeconfig);
+        }
+        let now = Instant::now();
+        self.site.proxy.start_command(command, launch.mode)?;
+        Ok(now)
+    }
+
+    fn pid(&self) -> Result<Pid> {
+        self.site.proxy.pid()
+    }
+
+    fn sampled(&self) -> Vec<Service> {
+        let all = self.setting.cluster.services();
+        let spread = (0..SAMPLED_SERVICES).map(|n| n * (all.len() - 1) / (SAMPLED_SERVICES - 1));
+        spread.dedup().map(|index| all[index]).collect()
+    }
+
+    /// Consecutive turns fall on Services that lie far apart.
+    fn changeable(&self, turn: usize) -> Service {
+        const PRIME: usize = 7919;
+        let all = self.setting.cluster.services();
+        let from_here = all[turn * PRIME % all.len()..].iter();
+        from_here.copied().find(Service::shows_changes).unwrap_or(all[0])
+    }
+
+    fn has_arrived(&mut self, awaited: &Awaited) -> Result<bool> {
+        let Site { proxy, pod, outside, backend } = &mut self.site;
+        let arrival = match awaited.service.change_port() {
+            Some(port) => {
+                outside.connect(SocketAddr::new(proxy.node().ip(Family::V4), port), backend)
+            }
+            None => pod.connect(awaited.service.frontend(), backend),
+        };
+        Ok(arrival?.is_some_and(|arrival| arrival.endpoint == awaited.endpoint))
+    }
+
+    /// Seconds from `since` until `done`.
+    fn until(
+        &mut self,
+        measure: Measure,
+        since: Instant,
+        mut done: impl FnMut(&mut Self) -> Result<bool>,
+    ) -> Result<f64> {
+        while !done(self)? {
+            self.pause(measure, since.elapsed())?;
+        }
+        Ok(since.elapsed().as_secs_f64())
+    }
+
+    /// Rests between two probes for a small share of the time waited, so that probing neither
+    /// blurs a short time nor slows a long one.
+    fn pause(&mut self, measure: Measure, waited: Duration) -> Result<()> {
+        let limit = self.setting.effort.limit;
+        if waited > limit {
+            self.record(measure, limit.as_secs_f64());
+            self.figures.last_mut().context("no figure was recorded")?.unfinished = true;
+            return Err(anyhow::Error::msg(OutOfTime));
+        }
+        if self.children_seen.elapsed() > slowed(Duration::from_millis(20)) {
+            self.site.proxy.check_alive()?;
+            self.has_children()?;
+        }
+        sleep(slowed(Duration::from_micros(50)).max(waited / 500));
+        Ok(())
+    }
+
+    fn has_children(&mut self) -> Result<bool> {
+        let memory = usage::children_memory(self.pid()?)?;
+        self.children_memory = self.children_memory.max(memory.unwrap_or(0));
+        self.children_seen = Instant::now();
+        Ok(memory.is_some())
+    }
+
+    fn settle(&mut self) -> Result<Cpu> {
+        self.settle_for(Duration::from_millis(50))
+    }
+
+    /// Waits until the proxy has had no children and used next to no CPU for so long.
+    fn settle_for(&mut self, quiet: Duration) -> Result<Cpu> {
+        let (began, quiet) = (Instant::now(), slowed(quiet));
+        loop {
+            let before = self.cpu()?;
+            sleep(quiet);
+            let now = self.cpu()?;
+            let is_busy =
+                self.has_children()? || now.since(before).total() > quiet.as_secs_f64() / 20.0;
+            if !is_busy || began.elapsed() > self.setting.effort.limit {
+                return Ok(now);
+            }
+        }
+    }
+}
+
+fn slowed(time: Duration) -> Duration {
+    if guest::running_inside() { 20 * time } else { time }
+}

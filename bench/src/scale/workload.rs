@@ -1,0 +1,269 @@
+//! The Services of a run, as the objects that a real cluster would hold.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use shunt_lab::Family;
+
+/// The lab's gateway answers on port 80 of every Service address, and refuses this one.
+const SERVICE_PORT: u16 = 443;
+pub const POD_PORT: u16 = 9000;
+pub const NAMESPACES: usize = 20;
+const ENDPOINTS: usize = 10;
+/// As the EndpointSlice controller fills them.
+const ENDPOINTS_PER_SLICE: usize = 100;
+const NODES: usize = 100;
+
+/// Holds every endpoint's address, and those of its replacements on either side.
+pub fn endpoint_range(family: Family) -> &'static str {
+    family.pick("10.128.0.0/10", "fd00:e::/64")
+}
+
+/// The address of replacement number `serial`. They sort before and after all other endpoints by
+/// turns, which is the worst case for a proxy that numbers its backends.
+pub fn replacement(serial: u16) -> IpAddr {
+    let [high, low] = serial.to_be_bytes();
+    Ipv4Addr::new(10, if serial.is_multiple_of(2) { 128 } else { 191 }, high, low).into()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+pub enum Workload {
+    /// ClusterIP Services of 10 endpoints
+    Plain,
+    /// The same, with NodePorts, load balancers, UDP, affinity, Local policies and IPv6
+    Mix,
+    /// One Service, whose endpoints the size counts
+    Big,
+}
+
+impl Workload {
+    /// What the size counts.
+    pub fn title(self) -> &'static str {
+        match self {
+            Workload::Plain => "Services",
+            Workload::Mix => "Mixed Services",
+            Workload::Big => "Endpoints of one Service",
+        }
+    }
+
+    pub fn services(self, size: usize) -> Vec<Service> {
+        let kind = |number| match (self, number % 20) {
+            (Workload::Mix, 1) => Kind::NodePort { local: false },
+            (Workload::Mix, 2) => Kind::NodePort { local: true },
+            (Workload::Mix, 3) => Kind::LoadBalancer { local: false },
+            (Workload::Mix, 4) => Kind::LoadBalancer { local: true },
+            (Workload::Mix, 6 | 7) => Kind::TcpAndUdp,
+            (Workload::Mix, 8 | 9) => Kind::Affinity,
+            (Workload::Mix, 10) => Kind::InternalLocal,
+            (Workload::Mix, 11..=13) => Kind::DualStack,
+            _ => Kind::Plain,
+        };
+        match self {
+            Workload::Big => vec![Service { number: 0, kind: Kind::Big, endpoints: size }],
+            _ => (0..size)
+                .map(|n| Service { number: n, kind: kind(n), endpoints: ENDPOINTS })
+                .collect(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Plain,
+    NodePort {
+        local: bool,
+    },
+    /// A local one has source ranges too.
+    LoadBalancer {
+        local: bool,
+    },
+    TcpAndUdp,
+    Affinity,
+    InternalLocal,
+    DualStack,
+    /// A NodePort with external policy Local, so that an outside client finds its one local
+    /// endpoint at once.
+    Big,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Service {
+    number: usize,
+    kind: Kind,
+    endpoints: usize,
+}
+
+impl Service {
+    /// Its cluster IP; of a dual-stack Service, the IPv6 one.
+    pub fn frontend(&self) -> SocketAddr {
+        let family = if self.kind == Kind::DualStack { Family::V6 } else { Family::V4 };
+        SocketAddr::new(self.cluster_ip(family), SERVICE_PORT)
+    }
+
+    /// Whether a probe can find a replaced endpoint, which affinity for one would prevent.
+    pub fn shows_changes(&self) -> bool {
+        matches!(self.kind, Kind::Plain | Kind::Big)
+    }
+
+    /// The node port at which to look for a replaced endpoint, if the cluster IP will not do.
+    pub fn change_port(&self) -> Option<u16> {
+        (self.kind == Kind::Big).then(|| self.node_port())
+    }
+
+    pub fn object(&self) -> Value {
+        let (name, families) = (self.name(), self.families());
+        let mut spec = json!({
+            "selector": { "app.kubernetes.io/name": name },
+            "clusterIP": self.cluster_ip(Family::V4),
+            "clusterIPs": families.iter().map(|family| self.cluster_ip(*family)).collect_vec(),
+            "ipFamilies": families.iter().map(|family| family.api_name()).collect_vec(),
+            "ipFamilyPolicy": if families.len() > 1 { "RequireDualStack" } else { "SingleStack" },
+            "ports": self.ports(json!({ "port": SERVICE_PORT, "targetPort": POD_PORT })),
+        });
+        let mut status = Value::Null;
+        let mut expose = |kind, local| {
+            spec["type"] = json!(kind);
+            spec["ports"][0]["nodePort"] = json!(self.node_port());
+            spec["externalTrafficPolicy"] = json!(if local { "Local" } else { "Cluster" });
+        };
+        match self.kind {
+            Kind::NodePort { local } => expose("NodePort", local),
+            Kind::Big => expose("NodePort", true),
+            Kind::LoadBalancer { local } => {
+                expose("LoadBalancer", local);
+                if local {
+                    spec["healthCheckNodePort"] = json!(self.node_port() + 1);
+                    spec["loadBalancerSourceRanges"] = json!(["203.0.113.0/24", "172.16.0.0/12"]);
+                }
+                let ingress = json!({ "ip": nth([198, 18, 1, 0], self.number), "ipMode": "VIP" });
+                status = json!({ "loadBalancer": { "ingress": [ingress] } });
+            }
+            Kind::Affinity => spec["sessionAffinity"] = json!("ClientIP"),
+            Kind::InternalLocal => spec["internalTrafficPolicy"] = json!("Local"),
+            Kind::Plain | Kind::TcpAndUdp | Kind::DualStack => {}
+        }
+        let labels =
+            json!({ "app.kubernetes.io/name": name, "app.kubernetes.io/version": "1.4.2" });
+        let metadata = json!({ "name": name, "namespace": self.namespace(), "labels": labels });
+        let mut object =
+            json!({ "apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec });
+        let applied =
+            json!({ "kubectl.kubernetes.io/last-applied-configuration": object.to_string() });
+        object["metadata"]["annotations"] = applied;
+        object["status"] = status;
+        object
+    }
+
+    pub fn slices(&self) -> Vec<Value> {
+        let slices = self.families().iter().cartesian_product(0..self.slice_count());
+        slices.map(|(family, index)| self.slice(*family, index)).collect()
+    }
+
+    /// The first slice, with its first endpoint at another address.
+    pub fn slice_with(&self, replacement: IpAddr) -> Value {
+        let mut slice = self.slice(Family::V4, 0);
+        slice["endpoints"][0]["addresses"] = json!([replacement]);
+        slice
+    }
+
+    fn slice(&self, family: Family, index: usize) -> Value {
+        let (name, first) = (self.name(), index * ENDPOINTS_PER_SLICE);
+        let endpoints = (first..self.endpoints).take(ENDPOINTS_PER_SLICE);
+        json!({
+            "apiVersion": "discovery.k8s.io/v1",
+            "kind": "EndpointSlice",
+            "metadata": {
+                "name": format!("{name}-{family}-{index}"),
+                "namespace": self.namespace(),
+                "labels": {
+                    "app.kubernetes.io/name": name,
+                    "kubernetes.io/service-name": name,
+                    "endpointslice.kubernetes.io/managed-by": "endpointslice-controller.k8s.io",
+                },
+                "annotations": {
+                    "endpoints.kubernetes.io/last-change-trigger-time": "2025-01-01T00:00:00Z",
+                },
+                "ownerReferences": [{
+                    "apiVersion": "v1", "kind": "Service", "name": name, "uid": uid(self.number),
+                    "controller": true, "blockOwnerDeletion": true,
+                }],
+            },
+            "addressType": family.api_name(),
+            "ports": self.ports(json!({ "port": POD_PORT })),
+            "endpoints": endpoints.map(|index| self.endpoint(family, index)).collect_vec(),
+        })
+    }
+
+    fn endpoint(&self, family: Family, index: usize) -> Value {
+        let pod = self.number * ENDPOINTS + index;
+        let v6 = Ipv6Addr::from_bits(0xfd00_000e << 96 | (pod as u128 + 1));
+        let is_local = match self.kind {
+            Kind::Big | Kind::InternalLocal | Kind::NodePort { .. } | Kind::LoadBalancer { .. } => {
+                index == 0
+            }
+            _ => pod.is_multiple_of(NODES),
+        };
+        json!({
+            "addresses": [family.pick(nth([10, 129, 0, 1], pod), v6.into())],
+            "conditions": { "ready": true, "serving": true, "terminating": false },
+            "nodeName": if is_local { "node-a".into() } else { format!("worker-{}", pod % NODES) },
+            "zone": format!("zone-{}", ["a", "b", "c"][pod % 3]),
+            "targetRef": {
+                "kind": "Pod",
+                "namespace": self.namespace(),
+                "name": format!("{}-7c9f8d6b54-{pod:05x}", self.name()),
+                "uid": uid(pod),
+            },
+        })
+    }
+
+    fn ports(&self, numbers: Value) -> Vec<Value> {
+        let protocols = if self.kind == Kind::TcpAndUdp { &["TCP", "UDP"][..] } else { &["TCP"] };
+        let port = |protocol: &&str| {
+            let mut port = numbers.clone();
+            (port["name"], port["protocol"]) = (json!(protocol.to_lowercase()), json!(protocol));
+            port
+        };
+        protocols.iter().map(port).collect()
+    }
+
+    fn slice_count(&self) -> usize {
+        self.endpoints.div_ceil(ENDPOINTS_PER_SLICE)
+    }
+
+    fn families(&self) -> &'static [Family] {
+        if self.kind == Kind::DualStack { &Family::BOTH } else { &[Family::V4] }
+    }
+
+    fn name(&self) -> String {
+        format!("service-{:05}", self.number)
+    }
+
+    fn namespace(&self) -> String {
+        namespace(self.number % NAMESPACES)
+    }
+
+    fn cluster_ip(&self, family: Family) -> IpAddr {
+        let v6 = Ipv6Addr::new(0xfd00, 0x10, 0x96, 0, 0, 0, 0, 0x100 + self.number as u16);
+        family.pick(nth([10, 96, 1, 0], self.number), v6.into())
+    }
+
+    /// Each twenty Services of the mix take five ports, so 11,000 fit the default range.
+    fn node_port(&self) -> u16 {
+        (30_000 + self.number / 20 * 5 + self.number % 20) as u16
+    }
+}
+
+pub fn namespace(number: usize) -> String {
+    format!("team-{number:02}")
+}
+
+fn nth(first: [u8; 4], offset: usize) -> IpAddr {
+    Ipv4Addr::from_bits(u32::from_be_bytes(first) + offset as u32).into()
+}
+
+fn uid(number: usize) -> String {
+    format!("{number:08x}-5d1c-4b7e-9a3f-6e2b8c0d4f71")
+}
