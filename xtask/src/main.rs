@@ -1,7 +1,7 @@
 //! `cargo xtask`: each task installs what it lacks, then does its job.
 
-mod ebpf;
 mod bench;
+mod ebpf;
 mod setup;
 mod test;
 #[path = "../../tests/src/tools.rs"]

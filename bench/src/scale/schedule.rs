@@ -112,8 +112,6 @@ impl Options {
                 _ => usual(step, contender),
             };
             works.retain(|work| self.work.is_empty() || self.work.contains(work));
-            // Two changes to one slice could overtake each other.
-            works.retain(|work| *work != Work::Rolling || step.workload != Workload::Big);
             (contender, works)
         });
         trials.filter(|(_, works)| !works.is_empty()).collect()

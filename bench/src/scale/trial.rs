@@ -1,5 +1,6 @@
 //! One contender on one node, from its start to its end. Every time is taken from packets.
 
+use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::process::Command;
@@ -12,7 +13,7 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use shunt_lab::{Family, guest};
 
-use super::cluster::Cluster;
+use super::cluster::{Cluster, Pending};
 use super::measure::{self, Contender, Measure, Step};
 use super::site::Site;
 use super::usage::{self, Cpu};
@@ -165,22 +166,26 @@ impl<'a> Trial<'a> {
     pub fn rolling_update(&mut self) -> Result<()> {
         let total = self.setting.effort.rolling_time.div_duration_f64(ROLLING_PERIOD) as usize;
         let (began, cpu_before) = (Instant::now(), self.cpu()?);
-        let (mut writes, mut lags) = (Vec::new(), Vec::new());
+        let (mut written, mut writes, mut lags) =
+            (0, HashMap::<Service, Pending>::new(), Vec::new());
         let (mut followed, mut last_written) = (Vec::<Awaited>::new(), began);
-        while writes.len() < total || !followed.is_empty() {
-            while writes.len() < total && began.elapsed() >= ROLLING_PERIOD * writes.len() as u32 {
-                let service = self.changeable(writes.len());
+        while written < total || !followed.is_empty() {
+            while written < total && began.elapsed() >= ROLLING_PERIOD * written as u32 {
+                let service = self.changeable(written);
+                // Two writes to one slice could overtake each other.
+                writes.remove(&service).map(Pending::wait).transpose()?;
                 let (endpoint, write) = self.setting.cluster.replace_endpoint(&service);
                 last_written = Instant::now();
                 // In a small cluster a Service changes again while its last change is on the way.
                 match followed.iter_mut().find(|awaited| awaited.service == service) {
                     Some(awaited) => awaited.endpoint = endpoint,
-                    None if writes.len().is_multiple_of(ROLLING_FOLLOW_EVERY) => {
+                    None if written.is_multiple_of(ROLLING_FOLLOW_EVERY) => {
                         followed.push(Awaited { service, endpoint, since: last_written });
                     }
                     None => {}
                 }
-                writes.push(write);
+                writes.insert(service, write);
+                written += 1;
             }
             // Changes arrive in order, so only the oldest needs probing.
             let waited = followed.first().map_or(Duration::ZERO, |oldest| oldest.since.elapsed());
@@ -193,7 +198,7 @@ impl<'a> Trial<'a> {
             }
         }
         let cpu = self.cpu()?.since(cpu_before).total() / began.elapsed().as_secs_f64();
-        writes.into_iter().try_for_each(|write| write.wait())?;
+        writes.into_values().try_for_each(Pending::wait)?;
         let writing = last_written - began + ROLLING_PERIOD;
         self.record(measure::ROLLING_RATE, total as f64 / writing.as_secs_f64());
         self.record(measure::ROLLING_LAG, quantile(&lags[lags.len() * 3 / 4..], 0.5));

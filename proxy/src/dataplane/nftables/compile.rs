@@ -76,7 +76,8 @@ impl Compiled {
     /// Brings the census up to date. True when the rules must follow.
     fn recount(&mut self, change: &Change) -> bool {
         let (census, mut reshaped) = (&mut self.census, false);
-        for change in change.routes.iter().filter(|change| change.frontend.family() == self.family) {
+        for change in change.routes.iter().filter(|change| change.frontend.family() == self.family)
+        {
             // In this order, a need that both routes have is never counted down to zero.
             reshaped |= change.new.as_ref().is_some_and(|new| census.enter(&change.frontend, new));
             reshaped |= change.old.as_ref().is_some_and(|old| census.leave(&change.frontend, old));
@@ -85,3 +86,36 @@ impl Compiled {
     }
 }
 
+fn element_changes(change: &Change, family: Family) -> BTreeMap<SetId, ElementChange> {
+    let mut changes = BTreeMap::<SetId, ElementChange>::new();
+    for change in change.routes.iter().filter(|change| change.frontend.family() == family) {
+        let mut new = elements_by_set(&change.frontend, change.new.as_ref());
+        for (set, old) in elements_by_set(&change.frontend, change.old.as_ref()) {
+            changes.entry(set).or_default().include(old, new.remove(&set).unwrap_or_default());
+        }
+        for (set, new) in new {
+            changes.entry(set).or_default().added.extend(new);
+        }
+    }
+    let hairpins = |backends: &[IpAddr]| {
+        backends.iter().copied().filter(|ip| family.holds(*ip)).map(hairpin).collect()
+    };
+    let local = &change.local_backends;
+    let (removed, added) = (hairpins(&local.removed), hairpins(&local.added));
+    changes.insert(SetId::Hairpins, ElementChange { removed, added });
+    changes
+}
+
+fn elements_by_set(frontend: &Frontend, route: Option<&Route>) -> BTreeMap<SetId, Vec<Element>> {
+    let mut sets = BTreeMap::new();
+    for part in route.into_iter().flat_map(|route| parts(frontend, route)) {
+        part.append_to(sets.entry(part.set).or_default());
+    }
+    sets
+}
+
+fn push_elements(edits: &mut dyn Edits, family: Family, changes: &BTreeMap<SetId, ElementChange>) {
+    for (set, change) in changes {
+        change.push_to(edits, family, &set.definition(family));
+    }
+}

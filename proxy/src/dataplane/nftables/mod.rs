@@ -1,8 +1,9 @@
 //! nftables mode: one table per family, in which a Service is nothing but set elements.
 //!
-//! `layout` compiles the plan into the values of `model`, `edit` finds the steps from one table
-//! to the next, and `wire` sends them to the kernel in one transaction.
+//! `layout` says what the table holds, in the values of `model`. `compile` finds the edits from one
+//! table to the next, and `wire` sends them to the kernel in one transaction.
 
+mod compile;
 mod edit;
 mod layout;
 mod model;
@@ -12,9 +13,13 @@ mod tables;
 mod tests;
 mod wire;
 
+use std::convert::Infallible;
+
 use anyhow::Result;
 
+use self::compile::Compiled;
 use self::edit::{Edit, Edits};
+use self::layout::Contents;
 use self::tables::Tables;
 use self::wire::{Kernel, Transaction};
 use super::{Dataplane, Drift, leftovers, xtables};
@@ -61,6 +66,28 @@ impl Dataplane for Nftables {
     fn take_over(&mut self, _plan: &Plan) -> Result<()> {
         leftovers::take_over(Mode::Nftables, None, &self.settings)
     }
+}
+
+/// Compiles `plan` as for an empty kernel. The result compiles a change, and gives its bytes.
+pub(crate) fn dry_run(
+    plan: &Plan,
+    settings: &DataplaneSettings,
+) -> Box<dyn FnMut(&Change, &Plan) -> usize> {
+    let mut transaction = Transaction::on(TABLE);
+    let compile = |family| {
+        let (contents, read) = (Contents::of(plan, family)?, |_: &str| Ok::<_, Infallible>(None));
+        let Ok(table) = Compiled::whole(contents, settings.mark, None, read, &mut transaction);
+        Some(table)
+    };
+    let mut tables: Vec<Compiled> = Family::ALL.into_iter().filter_map(compile).collect();
+    std::hint::black_box(transaction);
+    Box::new(move |change, plan| {
+        let mut transaction = Transaction::on(TABLE);
+        for (table, shared) in tables.iter_mut().zip(plan.families.values()) {
+            table.change(change, shared, &mut transaction);
+        }
+        transaction.size()
+    })
 }
 
 pub(crate) fn remove_ours(_settings: &DataplaneSettings) -> Result<()> {

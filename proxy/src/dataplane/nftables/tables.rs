@@ -5,26 +5,21 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 
 use super::TABLE;
-use super::edit::{Edit, Edits, ElementChange, Reshape};
-use super::layout::{Census, Contents, SetId, hairpin, parts};
-use super::model::{Element, Outline};
+use super::compile::Compiled;
+use super::edit::{Edit, Edits};
+use super::layout::Contents;
+use super::model::Outline;
 use super::wire::{Kernel, Transaction};
 use crate::dataplane::Drift;
 use crate::net::Family;
-use crate::plan::{Change, Frontend, Plan, Route};
+use crate::plan::{Change, Plan};
 
 pub(super) struct Tables {
     kernel: Kernel,
     mark: u32,
-    written: BTreeMap<Family, Written>,
+    written: BTreeMap<Family, Compiled>,
     /// A generation of the ruleset at which the kernel was known to equal the plan.
     verified: Option<u32>,
-}
-
-/// What is remembered of one family's table. Its size does not follow the cluster's.
-struct Written {
-    census: Census,
-    outline: Outline,
 }
 
 /// How much of a table that is already there may be kept.
@@ -55,22 +50,7 @@ impl Tables {
         let mut transaction = Transaction::on(TABLE);
         for (family, shared) in &plan.families {
             let written = self.written.get_mut(family).context("no table has been written yet")?;
-            let mut elements = element_changes(change, *family);
-            let old_shards = written.census.shards(*family);
-            let table = recount(&mut written.census, change, *family)
-                .then(|| written.census.table(*family, shared, self.mark));
-            let Some(table) = table else {
-                push_elements(&mut transaction, *family, &elements);
-                continue;
-            };
-            let shards = elements.entry(SetId::Shards).or_default();
-            shards.include(old_shards, written.census.shards(*family));
-            let outline = table.outline();
-            let reshape = Reshape { old: &written.outline, new: &outline, table: &table };
-            reshape.before_elements(&mut transaction);
-            push_elements(&mut transaction, *family, &elements);
-            reshape.after_elements(&mut transaction);
-            written.outline = outline;
+            written.change(change, shared, &mut transaction);
         }
         self.commit(transaction)
     }
@@ -116,106 +96,24 @@ impl Tables {
         plan: &Plan,
         keep: Keep,
         edits: &mut dyn Edits,
-    ) -> Result<BTreeMap<Family, Written>> {
+    ) -> Result<BTreeMap<Family, Compiled>> {
         let mut written = BTreeMap::new();
         for family in Family::ALL {
             if let Some(contents) = Contents::of(plan, family) {
-                let outline = self.compare_table(family, &contents, keep, edits)?;
-                written.insert(family, Written { census: contents.census, outline });
+                let found = self.kernel.outline(family, TABLE)?;
+                let found = found
+                    .map(|old| Outline { foreign: old.foreign || keep == Keep::Nothing, ..old });
+                let read = |set: &str| self.kernel.elements(family, TABLE, set);
+                written.insert(family, Compiled::whole(contents, self.mark, found, read, edits)?);
             } else if self.kernel.has_table(family, TABLE)? {
                 edits.push(family, Edit::DeleteTable);
             }
         }
         Ok(written)
     }
-
-    fn compare_table(
-        &mut self,
-        family: Family,
-        contents: &Contents<'_>,
-        keep: Keep,
-        edits: &mut dyn Edits,
-    ) -> Result<Outline> {
-        let table = &contents.table(self.mark);
-        let new = table.outline();
-        let found = self.kernel.outline(family, TABLE)?;
-        let exists = found.is_some();
-        let usable = |old: &Outline| Reshape { old, new: &new, table }.is_possible();
-        let old =
-            found.filter(|old| keep == Keep::WhatIsRight && usable(old)).unwrap_or_else(|| {
-                if exists {
-                    edits.push(family, Edit::DeleteTable);
-                }
-                edits.push(family, Edit::AddTable);
-                Outline::default()
-            });
-
-        let reshape = Reshape { old: &old, new: &new, table };
-        reshape.before_elements(edits);
-        for id in contents.census.all_sets().filter(|id| *id != SetId::Pins) {
-            let set = id.definition(family);
-            let present = match old.sets.contains_key(&set.name) {
-                true => self.kernel.elements(family, TABLE, &set.name)?,
-                false => Some(Vec::new()),
-            };
-            if present.is_none() {
-                edits.push(family, Edit::FlushSet(&set.name));
-            }
-            let mut change = ElementChange::default();
-            change.include(present.unwrap_or_default(), contents.elements(id));
-            change.push_to(edits, family, &set);
-        }
-        reshape.after_elements(edits);
-        Ok(new)
-    }
 }
 
 fn is_entangled(error: &anyhow::Error) -> bool {
     let code = error.downcast_ref().and_then(std::io::Error::raw_os_error);
     matches!(code, Some(libc::EBUSY | libc::EOPNOTSUPP))
-}
-
-/// Brings `census` up to date. True when the rules must follow.
-fn recount(census: &mut Census, change: &Change, family: Family) -> bool {
-    let mut reshaped = false;
-    for change in change.routes.iter().filter(|change| change.frontend.family() == family) {
-        // In this order, a need that both routes have is never counted down to zero.
-        reshaped |= change.new.as_ref().is_some_and(|new| census.enter(&change.frontend, new));
-        reshaped |= change.old.as_ref().is_some_and(|old| census.leave(&change.frontend, old));
-    }
-    reshaped
-}
-
-fn element_changes(change: &Change, family: Family) -> BTreeMap<SetId, ElementChange> {
-    let mut changes = BTreeMap::<SetId, ElementChange>::new();
-    for change in change.routes.iter().filter(|change| change.frontend.family() == family) {
-        let mut new = elements_by_set(&change.frontend, change.new.as_ref());
-        for (set, old) in elements_by_set(&change.frontend, change.old.as_ref()) {
-            changes.entry(set).or_default().include(old, new.remove(&set).unwrap_or_default());
-        }
-        for (set, new) in new {
-            changes.entry(set).or_default().added.extend(new);
-        }
-    }
-    let hairpins = |backends: &[std::net::IpAddr]| {
-        backends.iter().copied().filter(|ip| family.holds(*ip)).map(hairpin).collect()
-    };
-    let local = &change.local_backends;
-    let (removed, added) = (hairpins(&local.removed), hairpins(&local.added));
-    changes.insert(SetId::Hairpins, ElementChange { removed, added });
-    changes
-}
-
-fn elements_by_set(frontend: &Frontend, route: Option<&Route>) -> BTreeMap<SetId, Vec<Element>> {
-    let mut sets = BTreeMap::new();
-    for part in route.into_iter().flat_map(|route| parts(frontend, route)) {
-        part.append_to(sets.entry(part.set).or_default());
-    }
-    sets
-}
-
-fn push_elements(edits: &mut dyn Edits, family: Family, changes: &BTreeMap<SetId, ElementChange>) {
-    for (set, change) in changes {
-        change.push_to(edits, family, &set.definition(family));
-    }
 }

@@ -205,6 +205,19 @@ fn the_rules_do_not_grow_with_the_services() {
 }
 
 #[test]
+fn a_change_is_as_large_in_a_big_cluster_as_in_a_small_one() {
+    let size = |services| {
+        let routes = (0..services).map(|host: u16| {
+            (cluster_ip(Family::V4, host), route("any", forward(Family::V4, 2..12)))
+        });
+        let (old, mut new) = (plan_of(routes.clone()), plan_of(routes));
+        new.routes.insert(cluster_ip(Family::V4, 0), route("any", forward(Family::V4, 2..11)));
+        dry_run(&old, &DataplaneSettings::default())(&Change::between(&old, &new), &new)
+    };
+    assert_eq!(size(100), size(2000));
+}
+
+#[test]
 fn a_service_larger_than_one_message_is_written_changed_and_read_back() {
     in_new_network(|| {
         let plan =

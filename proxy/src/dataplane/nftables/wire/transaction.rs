@@ -29,6 +29,10 @@ impl Transaction {
         self.batch.len() == 1
     }
 
+    pub(crate) fn size(&self) -> usize {
+        self.batch.bytes().len()
+    }
+
     pub(super) fn finish(mut self) -> (Batch, Vec<String>) {
         self.bracket(libc::NFNL_MSG_BATCH_END);
         (self.batch, self.purposes)
