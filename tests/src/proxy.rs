@@ -90,7 +90,8 @@ impl Program {
 pub struct Launch {
     pub program: Program,
     pub mode: Mode,
-    /// Each as `--name` or `--name=value`. One replaces the lab's own flag of that name.
+    /// Each as `--name` or `--name=value`. One replaces the lab's own flag of that name, or with
+    /// an empty value removes it.
     pub flags: Vec<String>,
 }
 
@@ -172,7 +173,10 @@ impl Proxy {
             ]);
         }
         let mut command = self.bare_command(launch)?;
-        command.args(usual.iter().filter(|flag| !given.contains(&name(flag)))).args(&launch.flags);
+        let is_removal =
+            |flag: &&String| flag.ends_with('=') && usual.iter().any(|own| own.starts_with(*flag));
+        command.args(usual.iter().filter(|flag| !given.contains(&name(flag))));
+        command.args(launch.flags.iter().filter(|flag| !is_removal(flag)));
         Ok(command)
     }
 

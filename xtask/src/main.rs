@@ -1,6 +1,7 @@
 //! `cargo xtask`: each task installs what it lacks, then does its job.
 
 mod bench;
+mod demo;
 mod ebpf;
 mod setup;
 mod test;
@@ -17,6 +18,8 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
 enum Task {
+    /// Show shunt carrying the Services of examples/ on two nodes, with no cluster
+    Demo(demo::Options),
     /// Install everything that the tests need
     Setup,
     /// Check format and lints, then run every test
@@ -45,6 +48,7 @@ fn run(task: Task) -> Result<()> {
     let sh = &Shell::new()?;
     sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
     match task {
+        Task::Demo(options) => demo::run(sh, &options),
         Task::Setup => setup::everything(sh),
         Task::Bench { arguments } => bench::run(sh, &arguments),
         Task::Test => test::run(sh),
