@@ -20,7 +20,6 @@ pub(crate) fn open(mode: Mode, settings: &DataplaneSettings) -> Result<Box<dyn D
         Mode::Ipvs => ipvs::open(settings),
         Mode::Nftables => nftables::open(settings),
         Mode::Ebpf => ebpf::open(settings),
-        other => anyhow::bail!("this build has no {other} mode"),
     }
 }
 
@@ -36,7 +35,6 @@ pub(crate) fn render(
         Mode::Ipvs => ipvs::render(plan, settings, family),
         Mode::Nftables => nftables::render(plan, settings, family),
         Mode::Ebpf => ebpf::render(plan, settings, family),
-        other => format!("# this build has no {other} mode\n"),
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod host;
 mod size_filter;
+mod tcx;
 
 use std::net::IpAddr;
 use std::sync::Mutex;

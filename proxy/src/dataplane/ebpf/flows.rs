@@ -82,8 +82,6 @@ impl Flows {
                 if is_tcp(tuple) {
                     self.conntrack.loosen(tuple, None)?;
                 }
-                // The replies go in last: a full table must not leave them without the entry by
-                // which a close from the client finds them.
                 self.write(&it.original, it.reply.reversed())?;
                 self.write(&it.reply, it.original.reversed())
             }

@@ -25,6 +25,8 @@ use crate::plan::PodMatch;
 const TICK: Duration = Duration::from_secs(1);
 /// The pause after each round, in which the work of the next one gathers.
 const REST: Duration = Duration::from_millis(4);
+/// Mends a map entry that someone changed, of which nothing gives notice.
+const SURVEY_PERIOD: Duration = Duration::from_secs(10);
 const PROPOSALS_A_ROUND: usize = 8192;
 
 /// Dropping it ends the thread, and leaves the kernel as it is.
@@ -43,6 +45,7 @@ struct Work {
     needs_survey: bool,
     next_tick: Instant,
     last_sweep: Instant,
+    last_survey: Instant,
 }
 
 impl Keeper {
@@ -63,6 +66,7 @@ impl Keeper {
             needs_survey: true,
             next_tick: Instant::now(),
             last_sweep: Instant::now(),
+            last_survey: Instant::now(),
         };
         let (stopped, stop) = io::pipe()?;
         let thread = thread::Builder::new().name("fast-path".into()).spawn(|| work.run(stopped))?;
@@ -116,7 +120,7 @@ impl Work {
         }
         let is_tick = Instant::now() >= self.next_tick;
         self.needs_survey |= news == News::Links || (is_tick && self.links.need_survey());
-        if self.needs_survey {
+        if self.needs_survey || self.last_survey.elapsed() >= SURVEY_PERIOD {
             self.survey()?;
         }
         if is_tick {
@@ -131,9 +135,10 @@ impl Work {
 
     fn survey(&mut self) -> io::Result<()> {
         let mut repairs = Drift::default();
-        self.links.survey(&mut repairs)?;
-        self.controls.end_leases()?;
-        self.needs_survey = false;
+        if self.links.survey(&mut repairs)? {
+            self.controls.end_leases()?;
+        }
+        (self.needs_survey, self.last_survey) = (false, Instant::now());
         self.repairs.lock().unwrap_or_else(PoisonError::into_inner).absorb(repairs);
         Ok(())
     }

@@ -71,8 +71,9 @@ impl Links {
         [Hook::Ingress, Hook::Egress].map(|hook| self.tc.tcx_programs(link, hook))
     }
 
-    /// Rewrites the map and lists the hooks to work on. Notes programs that someone took off.
-    pub(super) fn survey(&mut self, repairs: &mut Drift) -> io::Result<()> {
+    /// Lists the hooks to work on, and notes programs that someone took off. Rewrites the map, and
+    /// says whether it changed.
+    pub(super) fn survey(&mut self, repairs: &mut Drift) -> io::Result<bool> {
         // Read first, so that a program which comes during the survey calls for another.
         let indexes = self.known.iter().flat_map(BTreeMap::keys);
         let mut tcx: BTreeMap<_, _> =
@@ -111,10 +112,18 @@ impl Links {
         }
         self.known = Some(known);
 
-        let mut gone = Vec::new();
-        self.map.for_each(|link, _| gone.extend((!permits.contains_key(link)).then_some(*link)))?;
-        gone.iter().try_for_each(|link| self.map.remove(link))?;
-        self.map.extend(permits.into_iter())
+        self.write(permits)
+    }
+
+    fn write(&self, permits: BTreeMap<u32, Link>) -> io::Result<bool> {
+        let mut written = BTreeMap::new();
+        self.map.for_each(|link, permit| written.extend([(*link, *permit)]))?;
+        if written == permits {
+            return Ok(false);
+        }
+        let mut gone = written.keys().filter(|link| !permits.contains_key(link));
+        gone.try_for_each(|link| self.map.remove(link))?;
+        self.map.extend(permits.into_iter()).map(|()| true)
     }
 
     pub(super) fn has_work(&self) -> bool {

@@ -26,6 +26,7 @@ mod tests;
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
+use std::hint::black_box;
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
@@ -34,7 +35,7 @@ use self::fast_path::FastPath;
 pub(crate) use self::fast_path::end_leases;
 use self::metrics::Layer;
 use self::pins::Pins;
-use self::slots::Carriage;
+use self::slots::{Carriage, Slots};
 use super::{Dataplane, Drift};
 use crate::config::DataplaneSettings;
 use crate::net::Family;
@@ -46,6 +47,15 @@ pub(crate) fn open(settings: &DataplaneSettings) -> Result<Box<dyn Dataplane>> {
 
 pub(crate) fn render(plan: &Plan, _settings: &DataplaneSettings, family: Option<Family>) -> String {
     slots::render(plan, family)
+}
+
+/// Compiles the whole plan's map entries, and returns what does so for a change. For benchmarks.
+pub(crate) fn dry_run(
+    plan: &Plan,
+    _: &DataplaneSettings,
+) -> Box<dyn FnMut(&Change, &Plan) -> usize> {
+    black_box(slots::slots(plan).flat_map(Slots::entries).collect::<Vec<_>>());
+    Box::new(|change, _| black_box(services::additions(change).collect::<Vec<_>>()).len())
 }
 
 /// Passes every program through this kernel's verifier, and attaches and pins nothing.

@@ -53,8 +53,7 @@ impl Services {
         if self.entries > self.map.table.capacity() as usize {
             return self.rebuild(plan);
         }
-        let new = change.routes.iter().filter_map(|change| sides(change).1);
-        self.map.table.extend(new.flat_map(Slots::entries))
+        self.map.table.extend(additions(change))
     }
 
     pub(super) fn drift(&self, plan: &Plan, drift: &mut Drift) -> io::Result<()> {
@@ -82,6 +81,10 @@ impl Services {
     pub(super) fn report(&self) {
         self.map.report(self.entries);
     }
+}
+
+pub(super) fn additions(change: &Change) -> impl Iterator<Item = (SlotKey, Slot)> {
+    change.routes.iter().filter_map(|change| sides(change).1).flat_map(Slots::entries)
 }
 
 fn sides(change: &RouteChange) -> (Option<Slots<'_>>, Option<Slots<'_>>) {

@@ -1,0 +1,259 @@
+//! The flow layer: which flows take the shortcut, and what ends it.
+
+use std::net::Shutdown;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use shunt_lab::Protocol::{Tcp, Udp};
+use shunt_lab::{Flow, Host, Lab, Mode, Outcome, Protocol, Scenario, eventually, scenario};
+
+pub fn all() -> Vec<Scenario> {
+    let scenarios = [
+        scenario!(busy_flows_bypass_netfilter),
+        scenario!(short_flows_and_those_of_no_service_are_left_alone).fresh(),
+        scenario!(a_policy_decides_new_connections_and_stops_old_ones_within_the_lease),
+        scenario!(a_changed_route_or_neighbour_ends_the_shortcut),
+        scenario!(a_removed_udp_backend_ends_the_shortcut),
+        scenario!(a_deleted_conntrack_entry_ends_the_shortcut),
+        scenario!(a_long_flow_outlives_conntracks_timeouts),
+        scenario!(a_flow_returns_to_the_slow_path_and_closes_beside_an_invalid_drop),
+        scenario!(an_idle_connection_gets_its_whole_timeout_back),
+    ];
+    scenarios.map(|scenario| scenario.modes(&[Mode::Ebpf]).shunt_only()).into()
+}
+
+/// The bound that the manual states: this long, then so many packets more.
+const LEASE: Duration = Duration::from_millis(500);
+const SPARE_PACKETS: usize = 32;
+const SILENCE: Duration = Duration::from_millis(300);
+
+/// A flow from outside, through a node port, that takes the shortcut.
+pub fn busy_flow(lab: &Lab, protocol: Protocol, backend: &Host) -> Result<Flow> {
+    static MADE: AtomicUsize = AtomicUsize::new(0);
+    let name = format!("busy-{}", MADE.fetch_add(1, Ordering::Relaxed));
+    let web = lab.service(&name).type_node_port().endpoints([backend]);
+    lab.apply(&web)?;
+    let mut flow = lab.outside.to(protocol, web.node_port(&lab.node_a)).open()?;
+    lab.proxy.shortcuts(&mut flow)?;
+    Ok(flow)
+}
+
+/// Uses `flow` until the node routes all its packets. None may be lost meanwhile.
+pub fn becomes_slow(lab: &Lab, flow: &mut Flow) -> Result<()> {
+    eventually(|| {
+        let before = lab.node_a.forwarded(lab.family)?;
+        let talk = (0..50).try_for_each(|_| flow.ask().map(drop));
+        let routed = lab.node_a.forwarded(lab.family)? - before;
+        ensure!(talk.is_err() || routed >= 100, "still on the shortcut");
+        Ok(talk)
+    })?
+}
+
+/// Uses `flow` so slowly that its lease would last for seconds, and expects it to end sooner.
+fn ends_early(flow: &mut Flow, has_ended: impl Fn(&Outcome) -> bool) -> Result<()> {
+    let ended = (0..SPARE_PACKETS * 3 / 4).any(|_| {
+        has_ended(&flow.exchange(0, 0, SILENCE)) || {
+            sleep(Duration::from_millis(150));
+            false
+        }
+    });
+    ensure!(ended, "the shortcut outlasted the change");
+    Ok(())
+}
+
+/// The line that `conntrack` prints for the flow.
+fn tracked(lab: &Lab, flow: &Flow) -> Result<String> {
+    let port = flow.socket().local_addr()?.as_socket().context("not an IP socket")?.port();
+    let table =
+        lab.node_a.inspect(&format!("conntrack -L -f {}", lab.family.pick("ipv4", "ipv6")))?;
+    let line = table.lines().find(|line| line.contains(&format!(" sport={port} ")));
+    Ok(line.context("conntrack does not know the flow")?.into())
+}
+
+fn set_timeout(lab: &Lab, name: &str, seconds: u32) -> Result<()> {
+    lab.node_a.set_sysctl(&format!("net/netfilter/nf_conntrack_{name}"), &seconds.to_string())
+}
+
+fn packets_counted(lab: &Lab) -> Result<u64> {
+    let rules = lab.node_a.inspect("nft list table inet lab")?;
+    let mut words = rules.split_whitespace().skip_while(|word| *word != "packets");
+    Ok(words.nth(1).context("no counter")?.parse()?)
+}
+
+fn busy_flows_bypass_netfilter(lab: &Lab) -> Result<()> {
+    lab.node_a.filter("forward", "counter")?;
+    for backend in [&lab.a1, &lab.b1] {
+        let web = lab.service(backend.name()).type_node_port().endpoints([backend]);
+        lab.apply(&web)?;
+        // The pod's second connection is translated by the socket layer.
+        let from_pod = (&lab.pod, web.cluster_ip());
+        for (client, target) in [(&lab.outside, web.node_port(&lab.node_a)), from_pod, from_pod] {
+            for protocol in [Tcp, Udp] {
+                let mut flow = client.to(protocol, target).open()?;
+                let slow = flow.ask()?;
+                ensure!(lab.proxy.shortcuts(&mut flow)? == slow, "the shortcut answers otherwise");
+                let before = packets_counted(lab)?;
+                (0..50).try_for_each(|_| flow.ask().map(drop))?;
+                let seen = packets_counted(lab)? - before;
+                ensure!(seen < 25, "netfilter saw {seen} packets of 100");
+            }
+        }
+    }
+    Ok(())
+}
+
+fn short_flows_and_those_of_no_service_are_left_alone(lab: &Lab) -> Result<()> {
+    let web = lab.service("web").type_node_port().endpoints([&lab.a1]);
+    lab.apply(&web)?;
+    eventually(|| {
+        ensure!(
+            lab.proxy.metric(r#"shunt_fast_path_active{layer="flow"}"#)? == 1.0,
+            "no flow layer"
+        );
+        Ok(())
+    })?;
+    for protocol in [Tcp, Udp] {
+        lab.outside.to(protocol, web.node_port(&lab.node_a)).sample(20)?;
+        let mut direct = lab.pod.to(protocol, (lab.a1.ip(lab.family), 8080).into()).open()?;
+        (0..100).try_for_each(|_| direct.ask().map(drop))?;
+    }
+    ensure!(lab.proxy.fast_packets()? == 0, "a packet took the shortcut");
+
+    let _busy = busy_flow(lab, Udp, &lab.a1)?;
+    eventually(|| {
+        let entries = lab.proxy.metric(r#"shunt_map_entries{map="shunt_flows"}"#)?;
+        ensure!(entries == 2.0, "{entries} entries, where one busy flow makes two");
+        Ok(())
+    })
+}
+
+fn a_policy_decides_new_connections_and_stops_old_ones_within_the_lease(lab: &Lab) -> Result<()> {
+    let web = lab.service("other").endpoints([&lab.a1]);
+    lab.apply(&web)?;
+    let mut flow = busy_flow(lab, Udp, &lab.a1)?;
+    lab.pod.tcp(web.cluster_ip()).sample(3)?;
+    let policy = format!("{} daddr {} drop", lab.family.pick("ip", "ip6"), lab.a1.ip(lab.family));
+    lab.node_a.filter("forward", &policy)?;
+
+    let (changed, mut late) = (Instant::now(), 0);
+    loop {
+        let is_late = changed.elapsed() > LEASE + Duration::from_millis(20);
+        if flow.exchange(0, 0, SILENCE) == Outcome::Dropped && is_late {
+            break;
+        }
+        late += usize::from(is_late);
+        ensure!(late <= SPARE_PACKETS, "the flow outlasted its lease");
+    }
+    lab.pod.tcp(web.cluster_ip()).is_dropped()
+}
+
+fn a_changed_route_or_neighbour_ends_the_shortcut(lab: &Lab) -> Result<()> {
+    let mut flow = busy_flow(lab, Udp, &lab.b1)?;
+    let (backend, router) = (lab.b1.ip(lab.family), lab.gateway.ip(lab.family));
+    for (change, undo) in [
+        (format!("route add blackhole {backend}"), format!("route del blackhole {backend}")),
+        (
+            format!("neighbour replace {router} dev eth0 lladdr 02:00:00:00:00:99"),
+            format!("neighbour del {router} dev eth0"),
+        ),
+    ] {
+        lab.node_a.configure(&change)?;
+        ends_early(&mut flow, |outcome| *outcome == Outcome::Dropped).context(change)?;
+        lab.node_a.configure(&undo)?;
+        flow.moves_to(&lab.b1)?;
+        lab.proxy.shortcuts(&mut flow)?;
+    }
+    Ok(())
+}
+
+fn a_removed_udp_backend_ends_the_shortcut(lab: &Lab) -> Result<()> {
+    let web = lab.service("web").endpoints([&lab.a1]);
+    lab.apply(&web)?;
+    let mut flow = lab.pod.udp(web.cluster_ip()).open()?;
+    lab.proxy.shortcuts(&mut flow)?;
+    lab.apply(&web.endpoints([&lab.b1]))?;
+    ends_early(
+        &mut flow,
+        |outcome| matches!(outcome, Outcome::Answered(it) if it.is_from(&lab.b1)),
+    )?;
+    ensure!(lab.proxy.shortcuts(&mut flow)?.is_from(&lab.b1), "the old backend is back");
+    Ok(())
+}
+
+fn a_deleted_conntrack_entry_ends_the_shortcut(lab: &Lab) -> Result<()> {
+    let web = lab.service("web").endpoints([&lab.a1, &lab.a2]);
+    lab.apply(&web)?;
+    let mut flow = lab.pod.udp(web.cluster_ip()).open()?;
+    let first = lab.proxy.shortcuts(&mut flow)?;
+    // Each new entry picks a backend afresh.
+    let second = eventually(|| {
+        lab.node_a.run(&format!("conntrack -D -p udp -d {}", web.cluster_ip().ip()))?;
+        eventually(|| {
+            (0..SPARE_PACKETS).for_each(|_| drop(flow.exchange(0, 0, SILENCE)));
+            tracked(lab, &flow)
+        })?;
+        Some(flow.ask()?).filter(|answer| *answer != first).context("the same backend")
+    })?;
+    ensure!(lab.proxy.shortcuts(&mut flow)? == second, "the old translation is back");
+    Ok(())
+}
+
+fn a_long_flow_outlives_conntracks_timeouts(lab: &Lab) -> Result<()> {
+    const SECONDS: u32 = 2;
+    let mut flows = [busy_flow(lab, Udp, &lab.a1)?, busy_flow(lab, Tcp, &lab.a1)?];
+    for name in ["udp_timeout", "udp_timeout_stream", "tcp_timeout_established"] {
+        set_timeout(lab, name, SECONDS)?;
+    }
+    // A new entry would be masqueraded to another port.
+    let first = [flows[0].ask()?, flows[1].ask()?];
+    let start = Instant::now();
+    while start.elapsed() < LEASE * 2 + Duration::from_secs(SECONDS.into()) {
+        for (flow, first) in flows.iter_mut().zip(&first) {
+            ensure!(lab.proxy.shortcuts(flow)? == *first, "the flow was translated afresh");
+        }
+    }
+    flows.iter().try_for_each(|flow| tracked(lab, flow).map(drop))
+}
+
+fn a_flow_returns_to_the_slow_path_and_closes_beside_an_invalid_drop(lab: &Lab) -> Result<()> {
+    // Further than any window reaches.
+    const BYTES: usize = 8_000_000;
+    let be_strict = || lab.node_a.set_sysctl("net/netfilter/nf_conntrack_tcp_be_liberal", "0");
+    be_strict()?;
+    let [mut kept, mut closed] = [busy_flow(lab, Tcp, &lab.a1)?, busy_flow(lab, Tcp, &lab.a1)?];
+    lab.node_a.filter("forward", "ct state invalid counter drop")?;
+    kept.transfer(BYTES, BYTES)?;
+    closed.transfer(BYTES, BYTES)?;
+    let close = |flow: &Flow| {
+        flow.socket().shutdown(Shutdown::Write)?;
+        eventually(|| {
+            let entry = tracked(lab, flow)?;
+            ensure!(entry.contains("TIME_WAIT"), "conntrack missed the close: {entry}");
+            Ok(())
+        })
+    };
+    close(&closed)?;
+
+    lab.restart(&lab.launch().mode(Mode::Nftables))?;
+    be_strict()?;
+    becomes_slow(lab, &mut kept)?;
+    kept.transfer(BYTES / 8, BYTES / 8)?;
+    close(&kept)?;
+    ensure!(packets_counted(lab)? == 0, "conntrack called a packet invalid");
+    Ok(())
+}
+
+/// Conntrack last saw data, and never the acknowledgement that took the shortcut.
+fn an_idle_connection_gets_its_whole_timeout_back(lab: &Lab) -> Result<()> {
+    set_timeout(lab, "tcp_timeout_unacknowledged", 4)?;
+    let mut flow = busy_flow(lab, Tcp, &lab.a1)?;
+    eventually(|| {
+        let entry = tracked(lab, &flow)?;
+        let seconds: u32 = entry.split_whitespace().nth(2).unwrap_or_default().parse()?;
+        ensure!(seconds > 3600, "the entry is about to expire: {entry}");
+        Ok(())
+    })?;
+    flow.ask().map(drop)
+}

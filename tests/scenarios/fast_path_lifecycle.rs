@@ -1,0 +1,202 @@
+//! The fast path across restarts, meddling, and nodes that lack what it needs.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use shunt_lab::Protocol::{Tcp, Udp};
+use shunt_lab::guest::Kernel;
+use shunt_lab::{Family, Lab, Mode, Scenario, Source, eventually, scenario, tools};
+
+use crate::fast_path_flows::{becomes_slow, busy_flow};
+use crate::fast_path_sockets::{translated, warm_service};
+
+pub fn all() -> Vec<Scenario> {
+    let scenarios = [
+        scenario!(both_layers_work_on_other_kernels).on_kernels(&[Kernel::V6_1, Kernel::V6_12]),
+        scenario!(without_a_cgroup2_only_the_socket_layer_is_off)
+            .flags(&["--ebpf-cgroup-root=/run"]),
+        scenario!(without_a_bpffs_both_layers_work_unpinned).flags(&["--ebpf-pin-root=/run"]),
+        scenario!(without_the_right_to_load_programs_the_slow_path_serves).unstarted(),
+        scenario!(a_restart_adopts_the_pins_and_loses_no_connection),
+        scenario!(an_unattended_fast_path_stands_aside),
+        scenario!(leaving_ebpf_mode_removes_every_program_and_pin),
+        scenario!(removed_pins_and_programs_are_restored).flags(&["--iptables-sync-period=200ms"]),
+    ];
+    let in_ebpf_mode = |scenario: Scenario| scenario.modes(&[Mode::Ebpf]).shunt_only();
+    scenarios.map(|it| in_ebpf_mode(it.family(Family::V4).source(Source::Manifests))).into()
+}
+
+const PINS: &str = "/sys/fs/bpf/shunt";
+
+fn layers_become(lab: &Lab, socket: bool, flow: bool) -> Result<()> {
+    eventually(|| {
+        for (layer, wanted) in [("socket", socket), ("flow", flow)] {
+            let active =
+                lab.proxy.metric(&format!(r#"shunt_fast_path_active{{layer="{layer}"}}"#))?;
+            ensure!((active == 1.0) == wanted, "the {layer} layer reports {active}");
+        }
+        Ok(())
+    })
+}
+
+fn warns_once(lab: &Lab, words: &[&str]) -> Result<()> {
+    lab.sync()?;
+    let lines = lab.proxy.logged(words)?;
+    ensure!(lines.len() == 1, "more than one warning: {lines:?}");
+    Ok(())
+}
+
+fn has_tc_program(lab: &Lab) -> Result<bool> {
+    let filters = lab.node_a.inspect("tc filter show dev wan0 ingress")?;
+    Ok(filters.contains("shunt_ingress") || !lab.node_a.tcx_programs("wan0")?.is_empty())
+}
+
+fn both_layers_work_on_other_kernels(lab: &Lab) -> Result<()> {
+    for family in Family::BOTH {
+        let web = lab.service(family.pick("four", "six")).families(&[family]).endpoints([&lab.a1]);
+        lab.apply(&web)?;
+        let mut flow = translated(lab, &lab.pod.tcp(web.cluster_ip()))?;
+        ensure!(flow.socket().peer_addr()?.as_socket() == Some(web.cluster_ip()), "a wrong peer");
+        lab.proxy.shortcuts(&mut flow)?;
+        lab.proxy.shortcuts(&mut lab.outside.udp(web.cluster_ip()).open()?)?;
+    }
+    let has_tcx = !lab.node_a.read("/proc/sys/kernel/osrelease")?.starts_with("6.1.");
+    ensure!(
+        lab.node_a.tcx_programs("wan0")?.len() == usize::from(has_tcx),
+        "clsact is for a kernel without tcx"
+    );
+
+    let mut flow = busy_flow(lab, Udp, &lab.b1)?;
+    lab.restart(lab.launch())?;
+    lab.proxy.shortcuts(&mut flow)?;
+    lab.restart(&lab.launch().mode(Mode::Nftables))?;
+    becomes_slow(lab, &mut flow)?;
+    eventually(|| {
+        ensure!(!has_tc_program(lab)?, "a tc program is still attached");
+        Ok(())
+    })
+}
+
+fn without_a_cgroup2_only_the_socket_layer_is_off(lab: &Lab) -> Result<()> {
+    let web = lab.service("web").endpoints([&lab.a1]);
+    lab.apply(&web)?;
+    layers_become(lab, false, true)?;
+    lab.proxy.shortcuts(&mut lab.pod.tcp(web.cluster_ip()).open()?)?;
+    warns_once(lab, &["the socket layer is off", "/run is not a cgroup2"])
+}
+
+fn without_a_bpffs_both_layers_work_unpinned(lab: &Lab) -> Result<()> {
+    layers_become(lab, true, true)?;
+    warns_once(lab, &["/run is not a bpffs"])?;
+    let web = warm_service(lab, &[&lab.a1])?;
+    let mut flow = busy_flow(lab, Tcp, &lab.a1)?;
+    lab.restart(lab.launch())?;
+    lab.proxy.shortcuts(&mut flow)?;
+    translated(lab, &lab.pod.tcp(web.cluster_ip()))?.ask().map(drop)
+}
+
+fn without_the_right_to_load_programs_the_slow_path_serves(lab: &Lab) -> Result<()> {
+    let shunt = lab.proxy.command(lab.launch())?;
+    let mut command = Command::new(tools::find("setpriv")?);
+    command.args(["--bounding-set=-bpf,-sys_admin", "--inh-caps=-all"]);
+    command.arg(shunt.get_program()).args(shunt.get_args());
+    command.envs(shunt.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    lab.proxy.start_command(command, Mode::Ebpf)?;
+
+    let web = lab.service("web").endpoints([&lab.a1]);
+    lab.apply(&web)?;
+    lab.probes(&lab.clients(), &[web.cluster_ip()])
+        .iter()
+        .try_for_each(|probe| probe.answer().map(drop))?;
+    layers_become(lab, false, false)?;
+    warns_once(lab, &["the fast path is off", "Operation not permitted"])
+}
+
+/// Each pin's name and inode.
+fn pins(lab: &Lab) -> Result<Vec<(String, u64)>> {
+    lab.node_a.enter(|| {
+        let entries = fs::read_dir(format!("{PINS}/v1"))?.map(|entry| {
+            let entry = entry?;
+            Ok((entry.file_name().display().to_string(), entry.metadata()?.ino()))
+        });
+        let mut pins = entries.collect::<Result<Vec<_>>>()?;
+        pins.sort();
+        Ok(pins)
+    })
+}
+
+fn a_restart_adopts_the_pins_and_loses_no_connection(lab: &Lab) -> Result<()> {
+    let pods = [&lab.a1, &lab.b1];
+    let web = warm_service(lab, &pods)?;
+    let probe = lab.pod.tcp(web.cluster_ip());
+    let (mut held, mut flow) = (translated(lab, &probe)?, busy_flow(lab, Tcp, &lab.b1)?);
+    let before = pins(lab)?;
+    lab.node_a.enter(|| Ok(fs::create_dir(format!("{PINS}/v0"))?))?;
+
+    let traffic = probe.keep_reaching(&pods)?;
+    lab.restart(lab.launch())?;
+    layers_become(lab, true, true)?;
+    lab.proxy.kill()?;
+    traffic.let_run(10)?;
+    lab.restart(lab.launch())?;
+    layers_become(lab, true, true)?;
+    traffic.finish()?.flawless()?;
+
+    ensure!(pins(lab)? == before, "the pins were replaced");
+    ensure!(lab.node_a.inspect(&format!("ls {PINS}"))? == "v1\n", "another layout's pins stay");
+    ensure!(held.socket().peer_addr()?.as_socket() == Some(web.cluster_ip()), "a wrong peer");
+    held.ask()?;
+    lab.proxy.shortcuts(&mut flow)?;
+    translated(lab, &probe).map(drop)
+}
+
+/// Whatever takes the node over, it is not overruled by the programs that shunt left.
+fn an_unattended_fast_path_stands_aside(lab: &Lab) -> Result<()> {
+    let web = warm_service(lab, &[&lab.a1])?;
+    let mut flow = busy_flow(lab, Udp, &lab.a1)?;
+    lab.proxy.kill()?;
+    becomes_slow(lab, &mut flow)?;
+    lab.node_a.run("nft delete table ip shunt")?;
+    lab.pod.tcp(web.cluster_ip()).reaches(&[&lab.gateway]).map(drop)
+}
+
+fn leaving_ebpf_mode_removes_every_program_and_pin(lab: &Lab) -> Result<()> {
+    let web = warm_service(lab, &[&lab.a1])?;
+    let mut held = translated(lab, &lab.pod.tcp(web.cluster_ip()))?;
+    let mut flow = busy_flow(lab, Tcp, &lab.a1)?;
+    ensure!(has_tc_program(lab)?, "no tc program to remove");
+
+    lab.restart(&lab.launch().mode(Mode::Iptables))?;
+    eventually(|| {
+        ensure!(!lab.node_a.inspect("ls /sys/fs/bpf")?.contains("shunt"), "the pins stay");
+        ensure!(!has_tc_program(lab)?, "a tc program is still attached");
+        Ok(())
+    })?;
+    let backend = (lab.a1.ip(lab.family), 8080).into();
+    ensure!(held.socket().peer_addr()?.as_socket() == Some(backend), "getpeername is still hooked");
+    held.ask()?;
+    flow.ask().map(drop)
+}
+
+fn removed_pins_and_programs_are_restored(lab: &Lab) -> Result<()> {
+    let web = warm_service(lab, &[&lab.a1])?;
+    let mut flow = busy_flow(lab, Udp, &lab.a1)?;
+    match lab.node_a.tcx_programs("wan0")?[..] {
+        [ours] => lab.node_a.detach_tcx("wan0", ours)?,
+        _ => drop(lab.node_a.run("tc qdisc del dev wan0 clsact")?),
+    }
+    lab.proxy.logged(&["repairing", "shunt_ingress was detached"])?;
+    lab.proxy.shortcuts(&mut flow)?;
+
+    let count = pins(lab)?.len();
+    lab.node_a.enter(|| Ok(fs::remove_dir_all(PINS)?))?;
+    lab.proxy.logged(&["repairing", "no longer pinned"])?;
+    eventually(|| {
+        ensure!(pins(lab)?.len() == count, "some pins are missing");
+        Ok(())
+    })?;
+    lab.proxy.shortcuts(&mut flow)?;
+    translated(lab, &lab.pod.tcp(web.cluster_ip())).map(drop)
+}
