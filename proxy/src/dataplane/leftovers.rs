@@ -3,10 +3,57 @@
 use anyhow::Result;
 use itertools::iproduct;
 
-use super::xtables::{Forward, Host, Table, Variant, all_of};
+use super::xtables::{Forward, Host, Table, Variant, all_of, has_nft_table};
 use super::{ebpf, iptables, ipvs, nftables};
 use crate::config::{DataplaneSettings, Mode};
 use crate::net::Family;
+
+/// A sign that a proxy runs on this node, or did.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Leftover {
+    /// Otherwise it is kube-proxy's.
+    pub is_shunts: bool,
+    pub mode: Mode,
+    pub what: String,
+}
+
+/// Changes nothing. ebpf mode also shows as nftables mode, whose table it uses.
+pub(crate) fn survey(settings: &DataplaneSettings) -> Result<Vec<Leftover>> {
+    /// A chain of the nat table that only one proxy in one mode has.
+    const SIGNS: [(&str, bool, Mode); 4] = [
+        ("KUBE-SVC-ADDRESSES", true, Mode::Iptables),
+        ("SHUNT-IPVS-SERVE", true, Mode::Ipvs),
+        ("KUBE-PROXY-CANARY", false, Mode::Iptables),
+        ("KUBE-LOAD-BALANCER", false, Mode::Ipvs),
+    ];
+    let (host, mut found) = (Host::default(), Vec::new());
+    for (variant, family) in iproduct!(Variant::ALL, Family::ALL) {
+        let is_sign = |chain: &str| SIGNS.iter().any(|(sign, ..)| *sign == chain);
+        let chains = host.chains(variant, family, Table::Nat, is_sign)?;
+        for (sign, is_shunts, mode) in SIGNS {
+            if chains.iter().any(|chain| chain == sign) {
+                let what = format!("{family} chains of iptables-{variant}");
+                found.push(Leftover { is_shunts, mode, what });
+            }
+        }
+    }
+    for (table, family) in iproduct!([nftables::TABLE, nftables::KUBE_PROXY_TABLE], Family::ALL) {
+        if has_nft_table(family, table)? {
+            let what = format!("{family} nftables table {table}");
+            found.push(Leftover {
+                is_shunts: table == nftables::TABLE,
+                mode: Mode::Nftables,
+                what,
+            });
+        }
+    }
+    found.extend(ebpf::pinned(settings).map(|folder| Leftover {
+        is_shunts: true,
+        mode: Mode::Ebpf,
+        what: format!("eBPF pins in {}", folder.display()),
+    }));
+    Ok(found)
+}
 
 /// Removes all but what `mode` itself has just written, and goes on past errors. `own` is the
 /// iptables variant in which that mode keeps its chains.
@@ -55,4 +102,28 @@ fn remove_all_but(
     }
     outcomes.push(nftables::remove_kube_proxy(settings));
     all_of(outcomes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::dataplane::xtables::testing::meddle;
+    use crate::plan::samples::every_kind;
+    use crate::testing::in_new_network;
+
+    #[test]
+    fn the_survey_tells_each_proxy_by_what_it_left() {
+        let (mut settings, no_pins) = (DataplaneSettings::default(), tempfile::tempdir().unwrap());
+        settings.ebpf.pin_root = no_pins.path().into();
+        in_new_network(|| {
+            assert_eq!(survey(&settings).unwrap(), []);
+            iptables::open(&settings).unwrap().reconcile(&every_kind()).unwrap();
+            nftables::open(&settings).unwrap().reconcile(&every_kind()).unwrap();
+            meddle(Variant::Legacy, Family::V6, "nat", "-N KUBE-LOAD-BALANCER");
+            let found = survey(&settings).unwrap();
+            let count = |owner| found.iter().filter(|it| (it.is_shunts, it.mode) == owner).count();
+            let owners = [(true, Mode::Iptables), (true, Mode::Nftables), (false, Mode::Ipvs)];
+            assert_eq!((owners.map(count), found.len()), ([2, 2, 1], 5));
+        });
+    }
 }

@@ -65,6 +65,11 @@ pub(crate) fn check_programs() -> Result<()> {
     programs.try_for_each(|(name, _)| object.program(name).map(drop))
 }
 
+/// The folder of any release's pins, if there is one.
+pub(crate) fn pinned(settings: &DataplaneSettings) -> Option<std::path::PathBuf> {
+    Some(Pins::under(&settings.ebpf.pin_root).parent().to_owned()).filter(|folder| folder.exists())
+}
+
 /// Removes the programs and pins. The nftables table beneath them is that mode's to remove.
 pub(crate) fn remove_ours(settings: &DataplaneSettings) -> Result<()> {
     FastPath::suspend_pinned(settings);

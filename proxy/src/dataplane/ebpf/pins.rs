@@ -45,7 +45,7 @@ impl Pins {
         }
     }
 
-    fn parent(&self) -> &Path {
+    pub(super) fn parent(&self) -> &Path {
         self.folder.parent().unwrap_or(&self.folder)
     }
 

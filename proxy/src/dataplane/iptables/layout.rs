@@ -20,6 +20,13 @@ pub(super) struct Options {
     pub count: bool,
 }
 
+impl Options {
+    /// For output that must not depend on the node.
+    pub(super) fn usual(mark: u32) -> Options {
+        Options { mark, drop_invalid: true, count: false }
+    }
+}
+
 /// nat comes first: a frontend that gains backends is translated before it stops being refused.
 const TABLES: [Table; 2] = [Table::Nat, Table::Filter];
 

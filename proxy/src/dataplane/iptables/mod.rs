@@ -11,6 +11,8 @@ pub(super) mod spelling;
 mod tests;
 mod tree;
 
+use std::hint::black_box;
+
 use anyhow::{Context, Result};
 
 use super::xtables::{self, Forward, Host, Keeper, Table, Variant, all_of, at_once};
@@ -32,10 +34,27 @@ pub(crate) fn open(settings: &DataplaneSettings) -> Result<Box<dyn Dataplane>> {
 /// The batch of one family, IPv4 unless another is asked for.
 pub(crate) fn render(plan: &Plan, settings: &DataplaneSettings, family: Option<Family>) -> String {
     let family = family.unwrap_or(Family::V4);
-    let options = Options { mark: settings.mark, drop_invalid: true, count: false };
+    let options = Options::usual(settings.mark);
     let Some(layout) = Layout::of(plan, family, options) else { return String::new() };
     let [nat, filter] = layout.rules(plan);
     xtables::render(&[Forward::rules(plan, settings.mark, family), nat, filter])
+}
+
+/// For benchmarks: compiles `plan`, and returns a function that compiles a change to it and counts
+/// the chains of its batch.
+pub(crate) fn dry_run(
+    plan: &Plan,
+    settings: &DataplaneSettings,
+) -> Box<dyn FnMut(&Change, &Plan) -> usize> {
+    let options = Options::usual(settings.mark);
+    let mut layouts = Family::ALL.map(|family| Layout::of(plan, family, options));
+    for rules in layouts.iter().flatten().flat_map(|layout| layout.rules(plan)) {
+        (rules.chains)(&mut |chain| drop(black_box(chain)));
+    }
+    Box::new(move |change, _| {
+        let edits = layouts.iter_mut().flatten().flat_map(|layout| layout.edits(change));
+        edits.map(black_box).map(|edit| edit.write.len() + edit.delete.len()).sum()
+    })
 }
 
 struct Iptables {

@@ -72,15 +72,17 @@ pub(crate) fn comment(service: &ServicePortName) -> impl Display {
     from_fn(move |f| write!(f, "-m comment --comment \"{service}\" "))
 }
 
-/// Matches `share` packets in `total`. The kernel keeps the probability in 31 bits.
+/// Matches `share` packets in `total`. The kernel keeps the probability in 31 bits, and C prints
+/// that with 11 decimals, a tie going to the even one. Integers print faster than floats.
 pub(super) fn by_chance(share: usize, total: usize) -> impl Display {
-    const SCALE: f64 = (1u32 << 31) as f64;
     from_fn(move |f| {
         if share == total {
             return Ok(());
         }
-        let probability = (share as f64 / total as f64 * SCALE).round() / SCALE;
-        write!(f, "-m statistic --mode random --probability {probability:.11} ")
+        let stored = (((share as u64) << 31) + total as u64 / 2) / total as u64;
+        let scaled = u128::from(stored) * 10u128.pow(11);
+        let decimals = ((scaled + (1 << 30) - 1 + (scaled >> 31 & 1)) >> 31) as u64;
+        write!(f, "-m statistic --mode random --probability 0.{decimals:011} ")
     })
 }
 

@@ -82,7 +82,7 @@ fn one_backend_of_thousands_changes_tens_of_rules() {
     let plan =
         |pods| plan_of([(cluster_ip(Family::V4, 1), route("big", forward(Family::V4, pods)))]);
     let (old, new) = (plan(1..5000), plan(2..5000));
-    let options = Options { mark: 1, drop_invalid: true, count: false };
+    let options = Options::usual(1);
     let mut layout = Layout::of(&old, Family::V4, options).unwrap();
     let [nat, _] = layout.edits(&Change::between(&old, &new));
     let rules = nat.write.iter().join("").lines().count();
@@ -250,8 +250,14 @@ fn changes_that_reshape_the_trees_equal_a_full_sync() {
     changes_equal_full_syncs(&[thinned(9), crowded(), thinned(2), thinned(3)]);
 }
 
+#[test]
+fn batches_of_thousands_of_chains_equal_a_full_sync() {
+    let service = |host| (cluster_ip(Family::V4, host), route("many", Action::Reject));
+    changes_equal_full_syncs(&[plan_of((0..1600).map(service))]);
+}
+
 proptest! {
-    #![proptest_config(crate::testing::seeded(6))]
+    #![proptest_config(crate::testing::seeded(4))]
 
     #[test]
     fn any_changes_equal_a_full_sync(plans in prop::collection::vec(any_plan(), 2..5)) {

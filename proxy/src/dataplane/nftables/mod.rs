@@ -29,8 +29,8 @@ use crate::plan::{Change, Plan};
 
 pub(crate) use render::render;
 
-const TABLE: &str = "shunt";
-const KUBE_PROXY_TABLE: &str = "kube-proxy";
+pub(crate) const TABLE: &str = "shunt";
+pub(crate) const KUBE_PROXY_TABLE: &str = "kube-proxy";
 
 struct Nftables {
     tables: Tables,

@@ -81,23 +81,35 @@ impl Host {
         Keeper::new(Tool { host: self.clone(), variant, family })
     }
 
-    fn has_kubelet_hint(&self, variant: Variant) -> Result<bool> {
-        let is_hint = |chain: &str| ["KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY"].contains(&chain);
-        let mut found = false;
-        for family in Family::ALL {
-            if !found && probe::may_hold(variant, family, Table::Mangle, is_hint)? {
-                match variant {
-                    Variant::Nft => found = true,
-                    Variant::Legacy => Tool { host: self.clone(), variant, family }.list(
-                        Table::Mangle,
-                        |line| {
-                            found |= line.strip_prefix("-N ").is_some_and(is_hint);
-                        },
-                    )?,
-                }
+    /// The names of a table's chains that `wanted` accepts.
+    pub(crate) fn chains(
+        &self,
+        variant: Variant,
+        family: Family,
+        table: Table,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Result<Vec<String>> {
+        let mut found = Vec::new();
+        let mut visit = |chain: &str| found.extend(wanted(chain).then(|| chain.to_owned()));
+        match variant {
+            Variant::Nft => probe::nft_chains(family, table, |chain, _| visit(chain))?,
+            Variant::Legacy if probe::holds_rules(variant, family, table)? => {
+                let tool = Tool { host: self.clone(), variant, family };
+                tool.list(table, |line| line.strip_prefix("-N ").into_iter().for_each(&mut visit))?;
             }
+            Variant::Legacy => {}
         }
         Ok(found)
+    }
+
+    fn has_kubelet_hint(&self, variant: Variant) -> Result<bool> {
+        let is_hint = |chain: &str| ["KUBE-IPTABLES-HINT", "KUBE-KUBELET-CANARY"].contains(&chain);
+        for family in Family::ALL {
+            if !self.chains(variant, family, Table::Mangle, is_hint)?.is_empty() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     fn plain(&self) -> Result<Variant> {

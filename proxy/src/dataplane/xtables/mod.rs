@@ -16,6 +16,7 @@ mod saved;
 pub(crate) use forward::Forward;
 pub(crate) use host::{Host, Variant};
 pub(crate) use keeper::Keeper;
+pub(crate) use probe::has_nft_table;
 pub(crate) use rules::{Chain, Edit, Jump, Rules, Table, render};
 
 use anyhow::Result;

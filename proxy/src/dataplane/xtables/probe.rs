@@ -21,13 +21,14 @@ const NFTA_GEN_ID: u16 = 1;
 pub(super) fn exists(variant: Variant, family: Family, table: Table) -> Result<bool> {
     match variant {
         Variant::Legacy => Ok(legacy_info(family, table)?.is_some()),
-        Variant::Nft => {
-            let mut found = false;
-            let name = [(NFTA_TABLE_NAME, table.name())];
-            ask_nftables(libc::NFT_MSG_GETTABLE, 0, family, &name, |_| found = true)?;
-            Ok(found)
-        }
+        Variant::Nft => has_nft_table(family, table.name()),
     }
+}
+
+pub(crate) fn has_nft_table(family: Family, name: &str) -> Result<bool> {
+    let mut found = false;
+    ask_nftables(libc::NFT_MSG_GETTABLE, 0, family, &[(NFTA_TABLE_NAME, name)], |_| found = true)?;
+    Ok(found)
 }
 
 pub(super) fn holds_rules(variant: Variant, family: Family, table: Table) -> Result<bool> {
@@ -61,13 +62,24 @@ pub(super) fn nft_generation() -> Result<u32> {
 
 fn any_nft_chain(family: Family, table: Table, test: impl Fn(&str, u32) -> bool) -> Result<bool> {
     let mut found = false;
-    if exists(Variant::Nft, family, table)? {
-        ask_nftables(libc::NFT_MSG_GETCHAIN, NLM_F_DUMP, family, &[], |chain| {
-            found |= text(chain, NFTA_CHAIN_TABLE) == table.name()
-                && test(text(chain, NFTA_CHAIN_NAME), number(chain, NFTA_CHAIN_USE));
-        })?;
-    }
+    nft_chains(family, table, |name, uses| found |= test(name, uses))?;
     Ok(found)
+}
+
+/// Visits each chain's name, with the number of its rules and of the jumps to it.
+pub(super) fn nft_chains(
+    family: Family,
+    table: Table,
+    mut visit: impl FnMut(&str, u32),
+) -> Result<()> {
+    if !has_nft_table(family, table.name())? {
+        return Ok(());
+    }
+    ask_nftables(libc::NFT_MSG_GETCHAIN, NLM_F_DUMP, family, &[], |chain| {
+        if text(chain, NFTA_CHAIN_TABLE) == table.name() {
+            visit(text(chain, NFTA_CHAIN_NAME), number(chain, NFTA_CHAIN_USE));
+        }
+    })
 }
 
 /// Visits nothing when the object is missing, or nftables itself is.

@@ -37,7 +37,7 @@ impl<'a> Restore<'a> {
         }
         let (_, chains, rules) = self.open.get_or_insert((table, 0, 0));
         *chains += 1;
-        if let Repair::Create(chain) | Repair::Rewrite(chain) = repair {
+        if let Repair::Create(chain) | Repair::Rewrite(chain) | Repair::Fill(chain) = repair {
             *rules += chain.rules();
         }
         if *chains == CHAINS_BEFORE_LISTING && self.tool.variant == Variant::Nft {
@@ -45,7 +45,10 @@ impl<'a> Restore<'a> {
         }
         match repair {
             Repair::Create(chain) | Repair::Rewrite(chain) => self.send(chain),
-            Repair::CreateShared(name) => self.send(format_args!("-N {name}\n")),
+            Repair::Fill(chain) => {
+                chain.lines().for_each(|line| self.send(format_args!("{line}\n")))
+            }
+            Repair::CreateEmpty(name) => self.send(format_args!("-N {name}\n")),
             Repair::AddJump(jump) => self.send(jump),
             Repair::DeleteRule(rule) => self.send(format_args!("-D {rule}\n")),
             Repair::Flush(name) => self.send(format_args!(":{name} - [0:0]\n")),

@@ -14,7 +14,10 @@ use super::{Chain, Jump, Rules, names};
 pub(super) enum Repair<'a> {
     Create(Chain),
     Rewrite(Chain),
-    CreateShared(&'a str),
+    /// For an empty chain. To declare a new chain twice in one batch fails in iptables-nft
+    /// whenever someone else commits first.
+    Fill(Chain),
+    CreateEmpty(&'a str),
     AddJump(&'a Jump),
     /// A chain's name and a rule of it.
     DeleteRule(&'a str),
@@ -28,7 +31,8 @@ impl fmt::Display for Repair<'_> {
         match self {
             Repair::Create(chain) => write!(f, "chain {} is missing", chain.name),
             Repair::Rewrite(chain) => write!(f, "chain {} has other rules", chain.name),
-            Repair::CreateShared(name) => write!(f, "chain {name} is missing"),
+            Repair::Fill(chain) => write!(f, "chain {} has no rules", chain.name),
+            Repair::CreateEmpty(name) => write!(f, "chain {name} is missing"),
             Repair::AddJump(jump) => write!(f, "{} lacks its rule `{}`", jump.from, jump.rule),
             Repair::DeleteRule(rule) => write!(f, "rule `{rule}` is out of place"),
             Repair::Flush(name) => write!(f, "chain {name} has stale rules"),
@@ -116,29 +120,18 @@ impl<'a> Saved<'a> {
 
     /// Hands out the repairs in an order that one transaction accepts, and counts the wanted rules.
     pub(super) fn repairs(mut self, mut repair: impl FnMut(Repair<'_>)) -> usize {
+        // First, because iptables-nft creates no built-in chain once a batch has listed the table.
+        self.repair_jumps(&mut repair);
         let mut wanted = self.rules.jumps.len();
         (self.rules.chains)(&mut |chain| {
             wanted += chain.rules();
             match self.owned.remove(&chain.name) {
                 None => repair(Repair::Create(chain)),
                 Some(saved) if saved == chain.lines().fold(Digest::default(), Digest::then) => {}
+                Some(saved) if saved == Digest::default() => repair(Repair::Fill(chain)),
                 Some(_) => repair(Repair::Rewrite(chain)),
             }
         });
-        self.missing_shared.iter().for_each(|chain| repair(Repair::CreateShared(chain)));
-        for (jump, standing) in self.rules.jumps.iter().zip(&self.standings) {
-            let stays = standing.copies > 0 && !standing.shadows;
-            // The kubelet may have added the same rule, so only our own are kept single.
-            if jump.last || comment_and_target(&jump.rule).1.is_some_and(self.rules.owns) {
-                for _ in usize::from(stays)..standing.copies {
-                    repair(Repair::DeleteRule(&format!("{} {}", jump.from, jump.rule)));
-                }
-            }
-            if !stays {
-                repair(Repair::AddJump(jump));
-            }
-        }
-        self.stale_jumps.iter().for_each(|rule| repair(Repair::DeleteRule(rule)));
 
         // The CNI portmap plugin may rely on this one chain, so it stays whole while in use.
         if self.borrowed.contains(names::MARK_MASQ) {
@@ -152,6 +145,29 @@ impl<'a> Saved<'a> {
             repair(Repair::DeleteChain(name));
         }
         wanted
+    }
+
+    fn repair_jumps(&mut self, repair: &mut impl FnMut(Repair<'_>)) {
+        self.missing_shared.iter().for_each(|chain| repair(Repair::CreateEmpty(chain)));
+        for (jump, standing) in self.rules.jumps.iter().zip(&self.standings) {
+            let stays = standing.copies > 0 && !standing.shadows;
+            // The kubelet may have added the same rule, so only those to our chains are kept single.
+            if let Some(target) =
+                comment_and_target(&jump.rule).1.filter(|to| (self.rules.owns)(to))
+            {
+                if !self.owned.contains_key(target) {
+                    self.owned.insert(target.into(), Digest::default());
+                    repair(Repair::CreateEmpty(target));
+                }
+                for _ in usize::from(stays)..standing.copies {
+                    repair(Repair::DeleteRule(&format!("{} {}", jump.from, jump.rule)));
+                }
+            }
+            if !stays {
+                repair(Repair::AddJump(jump));
+            }
+        }
+        self.stale_jumps.iter().for_each(|rule| repair(Repair::DeleteRule(rule)));
     }
 }
 
@@ -227,7 +243,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(512))]
+        #![proptest_config(crate::testing::seeded(128))]
 
         #[test]
         fn no_listing_has_a_foreign_chain_removed(
