@@ -1,5 +1,6 @@
 //! Measures shunt and kube-proxy side by side. `docs/performance.md` gives the method.
 
+mod packets;
 mod report;
 mod scale;
 
@@ -21,6 +22,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Measure the speed of packets and connections through a node
+    Packets(packets::Options),
     /// Copy a run's figures and charts into docs/performance.md
     Publish {
         /// The folder that the run wrote
@@ -36,6 +39,7 @@ fn main() -> Result<()> {
     let arguments = Arguments::parse();
     match arguments.command {
         None => scale::run(&arguments.scale),
+        Some(Command::Packets(options)) => packets::run(&options),
         Some(Command::Publish { results }) => Report::load(&results)?.publish("docs".as_ref()),
         Some(Command::InsideGuest { folder }) => scale::run_inside_guest(&folder),
     }

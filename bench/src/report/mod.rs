@@ -6,16 +6,19 @@ mod target;
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use procfs::Current;
 use serde::{Deserialize, Serialize};
+use shunt_lab::tools;
 
 pub use target::{Goal, Target};
 
 const RESULTS: &str = "results.json";
+const ROUNDS_FOR_A_SPREAD: usize = 8;
 
 /// Names one figure.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,6 +37,8 @@ pub enum Unit {
     Bytes,
     /// A share of one core.
     Cores,
+    /// Of a whole.
+    Share,
     PerSecond,
 }
 
@@ -45,7 +50,7 @@ impl Unit {
             Unit::Seconds if value >= 1e-3 || value == 0.0 => (value * 1e3, " ms"),
             Unit::Seconds => (value * 1e6, " µs"),
             Unit::Bytes => (value / f64::from(1 << 20), " MiB"),
-            Unit::Cores => (value * 100.0, "%"),
+            Unit::Cores | Unit::Share => (value * 100.0, "%"),
             Unit::PerSecond => (value, "/s"),
         };
         significant(value) + suffix
@@ -79,7 +84,12 @@ impl Figure {
 
     pub fn show(&self) -> String {
         let prefix = if self.unfinished { "not within " } else { "" };
-        format!("{prefix}{}", self.unit.show(self.value()))
+        let value = format!("{prefix}{}", self.unit.show(self.value()));
+        if self.rounds.len() < ROUNDS_FOR_A_SPREAD {
+            return value;
+        }
+        let middle_half = quantile(&self.rounds, 0.75) - quantile(&self.rounds, 0.25);
+        format!("{value} ±{:.0}%", 50.0 * middle_half / self.value())
     }
 }
 
@@ -103,7 +113,14 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(name: &str, programs: &str) -> Result<Report> {
+    /// The setting names the version of each of `programs`.
+    pub fn new(name: &str, programs: &[&str]) -> Result<Report> {
+        let versioned = |program: &&str| {
+            let output = Command::new(tools::find(program)?).arg("--version").output()?;
+            let text = String::from_utf8(output.stdout)?;
+            anyhow::Ok(format!("{program} {}", text.split_whitespace().nth(1).unwrap_or_default()))
+        };
+        let programs = programs.iter().map(versioned).process_results(|mut all| all.join(", "))?;
         let cpus = procfs::CpuInfo::current()?;
         let model = cpus.model_name(0).unwrap_or("an unknown processor");
         let kernel = nix::sys::utsname::uname()?;

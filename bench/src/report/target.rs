@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Figure, Key, Report, significant};
+use super::{Figure, Key, Report, quantile, significant};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Target {
@@ -18,7 +18,11 @@ pub enum Goal {
     TimesBelow(f64, Key),
     /// The subject is at most this many times the other figure.
     AtMostTimes(f64, Key),
+    /// The other time is at least this many times the subject, in the median pair of rounds.
+    TimesAsFast(f64, Key),
     Under(f64),
+    /// The figure only has to be shown.
+    Reported,
 }
 
 impl Target {
@@ -39,6 +43,23 @@ impl Target {
                 let other = report.figure(other)?;
                 let ratio = subject.value() / other.value();
                 (Some(other), times(ratio), format!("at most {most}×"), ratio <= *most)
+            }
+            Goal::TimesAsFast(least, other) => {
+                let other = report.figure(other)?;
+                let pairs = other.rounds.iter().zip(&subject.rounds);
+                let ratios: Vec<_> = pairs.map(|(other, subject)| other / subject).collect();
+                let [low, ratio, high] = [0.25, 0.5, 0.75].map(|share| quantile(&ratios, share));
+                let result = format!("{ratio:.2}× as fast ({low:.2}–{high:.2})");
+                (Some(other), result, format!("{least:.2}× as fast"), ratio >= *least)
+            }
+            Goal::Reported => {
+                return Some([
+                    subject.show(),
+                    String::new(),
+                    String::new(),
+                    "none".into(),
+                    String::new(),
+                ]);
             }
             Goal::Under(limit) => {
                 let goal = format!("under {}", subject.unit.show(*limit));

@@ -5,7 +5,7 @@ fn key(contender: &str, size: usize) -> Key {
 }
 
 fn report(figures: &[(Key, f64, bool)]) -> Report {
-    let mut report = Report::new("scale", "no programs").unwrap();
+    let mut report = Report::new("scale", &[]).unwrap();
     for (key, value, unfinished) in figures.iter().cloned() {
         report.record(Figure { key, unit: Unit::Seconds, rounds: vec![value], unfinished });
     }
@@ -57,4 +57,19 @@ fn publishing_rewrites_only_its_part_of_the_page() {
     );
     assert!(page.contains("(performance/scale/services-start.svg)") && !page.contains("stale"));
     assert_eq!(Report::load(&docs.path().join("performance/scale")).unwrap().figures.len(), 2);
+}
+
+#[test]
+fn a_speed_is_compared_round_by_round_and_shown_with_its_spread() {
+    let (ours, peer) = (key("shunt", 1), key("peer", 1));
+    let times = [(1.0, 3.0), (2.0, 2.0), (4.0, 6.0), (8.0, 16.0)].repeat(2);
+    let rounds = |(own, other)| [(ours.clone(), own, false), (peer.clone(), other, false)];
+    let report = report(&times.into_iter().flat_map(rounds).collect_vec());
+    let judge = |least| {
+        let goal = Goal::TimesAsFast(least, peer.clone());
+        Target { work: String::new(), subject: ours.clone(), goal }.judge(&report).unwrap()
+    };
+    let result = "1.50× as fast (1.00–2.00)";
+    assert_eq!(judge(1.5), ["2.00 s ±75%", "3.00 s ±67%", result, "1.50× as fast", "yes"]);
+    assert_eq!(judge(1.6)[4], "**no**");
 }

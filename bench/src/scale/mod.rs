@@ -12,13 +12,12 @@ mod usage;
 mod workload;
 
 use std::net::SocketAddr;
-use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use shunt_lab::guest::{Guest, Kernel};
-use shunt_lab::{Family, Lab, Launch, Mode, Program, Setup, Source, sandbox, tools};
+use shunt_lab::{Family, Lab, Launch, Mode, Program, Setup, Source, sandbox};
 
 use self::cluster::Cluster;
 use self::measure::{Contender, Step, Work};
@@ -79,14 +78,7 @@ struct Run<'a> {
 
 impl<'a> Run<'a> {
     fn begin(options: &'a Options) -> Result<Run<'a>> {
-        let version = |program| {
-            let output = Command::new(tools::find(program)?).arg("--version").output()?;
-            let text = String::from_utf8(output.stdout)?;
-            anyhow::Ok(format!("{program} {}", text.split_whitespace().nth(1).unwrap_or_default()))
-        };
-        let programs: Vec<_> =
-            ["kube-proxy", "iptables", "nft"].map(version).into_iter().try_collect()?;
-        let mut report = Report::new("scale", &programs.join(", "))?;
+        let mut report = Report::new("scale", &["kube-proxy", "iptables", "nft"])?;
         (report.targets, report.featured) = (targets::all(), targets::featured());
         let earlier =
             if options.merge { Report::load(&options.output)?.figures } else { Vec::new() };

@@ -1,0 +1,152 @@
+//! One contender's lab, with the Services that the loads use.
+
+use std::fs;
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
+use serde_json::json;
+use shunt_lab::{
+    Family, Host, Lab, Launch, Mode, Objects, Program, Protocol, Service, Setup, Source,
+    eventually, patience, within,
+};
+
+use super::generator::Ends;
+use super::udp::BATCH;
+use super::work::{Backend, Contender, Entry, Load, Work};
+
+/// Masquerade has 64,000 source ports for each, so many flows need several.
+const SERVER_PORTS: [u16; 4] = [9000, 9001, 9002, 9003];
+/// Past the numbers that the lab gives out.
+const FIRST_FILLER: u16 = 1000;
+
+pub struct Site {
+    pub contender: Contender,
+    pub lab: Lab,
+    local: Service,
+    remote: Service,
+    /// Their node ports add up to one batch.
+    wide: Vec<Service>,
+}
+
+impl Site {
+    pub fn new(contender: Contender, family: Family, nodes: usize) -> Result<Site> {
+        let (program, mode, source) = match contender {
+            Contender::KubeProxy => (Program::KubeProxy, Mode::Nftables, Source::Api),
+            Contender::Ebpf => (Program::Shunt, Mode::Ebpf, Source::Manifests),
+            _ => (Program::Shunt, Mode::Nftables, Source::Manifests),
+        };
+        let proxies = if contender.has_proxy() { nodes } else { 0 };
+        let mut lab =
+            Lab::new(Setup { proxies, ..Setup::new(Launch::new(program, mode), source) })?;
+        lab.family = family;
+        for server in [&lab.a1, &lab.b1] {
+            // Ports come round again within a second.
+            server.set_sysctl("net/ipv4/tcp_max_tw_buckets", "0")?;
+        }
+        if contender == Contender::Direct {
+            let rule = "table inet tracking { chain unhooked { ct state new; }; }";
+            lab.node_a.run_with_input("nft -f -", rule)?;
+        }
+
+        let service = |name: &str, ports: &[_], pod: &Host| {
+            lab.service(name).type_node_port().ports(ports).endpoints([pod])
+        };
+        let narrow = Protocol::TCP_AND_UDP.map(|protocol| (protocol, 80, SERVER_PORTS[0]));
+        let (local, remote) =
+            (service("local", &narrow, &lab.a1), service("remote", &narrow, &lab.b1));
+        let ports = SERVER_PORTS.map(|port| (Protocol::Udp, port, port));
+        let wide = (0..BATCH / ports.len()).map(|n| service(&format!("wide-{n}"), &ports, &lab.a1));
+        let wide = wide.collect_vec();
+        lab.apply(&[&local, &remote].into_iter().chain(&wide).collect_vec())?;
+        Ok(Site { contender, lab, local, remote, wide })
+    }
+
+    pub fn of(contender: Contender, sites: &[Site]) -> Result<&Site> {
+        let site = sites.iter().find(|site| site.contender == contender);
+        site.with_context(|| format!("{contender} has no lab"))
+    }
+
+    pub fn ends(&self, work: &Work) -> Ends {
+        let Site { lab, wide, .. } = self;
+        let (server, service) = match work.backend {
+            Backend::Local => (&lab.a1, &self.local),
+            Backend::Remote => (&lab.b1, &self.remote),
+        };
+        let (client, frontend) = match work.entry {
+            Entry::NodePort => (&lab.outside, service.node_port(&lab.node_a)),
+            Entry::ClusterIp => (&lab.pod, service.cluster_ip()),
+        };
+        let mut listeners = SERVER_PORTS.map(|port| (server.ip(lab.family), port).into()).to_vec();
+        let mut targets = vec![frontend];
+        if work.load == Load::Flows {
+            let node_port = |(service, port): (&Service, u16)| {
+                SocketAddr::new(frontend.ip(), service.node_port_of(port))
+            };
+            targets = wide.iter().cartesian_product(SERVER_PORTS).map(node_port).collect();
+        } else {
+            listeners.truncate(1);
+        }
+        if !self.contender.has_proxy() {
+            targets = listeners.iter().copied().cycle().take(targets.len()).collect();
+        }
+        Ends { client: client.clone(), server: server.clone(), targets, listeners }
+    }
+
+    /// Gives shunt `count` more Services. kube-proxy would take minutes to load them, so it is
+    /// spared, which can only favour it.
+    pub fn add_services(&self, count: u16) -> Result<()> {
+        let Site { lab, contender: Contender::Nftables | Contender::Ebpf, .. } = self else {
+            return Ok(());
+        };
+        let filler = |n| {
+            Service::new(&format!("filler-{n}"), FIRST_FILLER + n, lab.family)
+                .ports(&[(Protocol::Tcp, 80, shunt_lab::Network::SERVER_PORT)])
+                .endpoints([&lab.a2])
+        };
+        let items = (0..count).flat_map(|n| filler(n).objects()).collect_vec();
+        let draft = lab.folder().join("fillers.json");
+        fs::write(
+            &draft,
+            json!({ "apiVersion": "v1", "kind": "List", "items": items }).to_string(),
+        )?;
+        fs::rename(draft, lab.manifests().join("fillers.json"))?;
+        let last = lab.pod.tcp(filler(count - 1).cluster_ip());
+        within(3 * patience(), || last.reaches(&[&lab.a2]))?;
+        lab.sync()
+    }
+
+    /// Empties the node's conntrack table, whose hash all the labs share.
+    pub fn forget_flows(&self) -> Result<()> {
+        [&self.lab.node_a, &self.lab.node_b]
+            .iter()
+            .try_for_each(|node| node.run("conntrack -F").map(drop))
+    }
+
+    /// The operations that took the fast path, and all that could have.
+    pub fn carried(&self, load: Load, operations: u64) -> Result<(u64, u64)> {
+        let Lab { proxy, family, .. } = &self.lab;
+        Ok(match load {
+            Load::Connect | Load::Connection => (proxy.fast_connects()?, operations),
+            _ => {
+                let fast = proxy.fast_packets()?;
+                (fast, fast + proxy.node().forwarded(*family)?)
+            }
+        })
+    }
+
+    /// The connections in the flow layer's table, which holds each in both directions.
+    pub fn admitted_flows(&self) -> Result<usize> {
+        Ok(self.lab.proxy.metric(r#"shunt_map_entries{map="shunt_flows"}"#)? as usize / 2)
+    }
+
+    /// Fails unless the node tracks as many connections as its contender should.
+    pub fn check_tracking(&self) -> Result<()> {
+        eventually(|| {
+            let count = self.lab.node_a.sysctl("net/netfilter/nf_conntrack_count")?;
+            let tracks = self.contender != Contender::Routing;
+            ensure!((count != "0") == tracks, "{} tracks {count} connections", self.contender);
+            Ok(())
+        })
+    }
+}

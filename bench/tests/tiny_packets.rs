@@ -1,0 +1,30 @@
+//! Keeps the packet benchmarks working. It asserts that each row is measured, and on which path,
+//! never how fast it is.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+#[test]
+fn a_tiny_run_measures_every_row_in_both_families() {
+    let output = tempfile::tempdir().unwrap();
+    let mut bench = Command::new(env!("CARGO_BIN_EXE_shunt-bench"));
+    bench.args(["packets", "--rounds=3", "--round-ms=5", "--flows=128", "--services=20"]);
+    let run = bench.arg("--output").arg(output.path()).output().unwrap();
+    assert!(run.status.success(), "{}", String::from_utf8_lossy(&run.stderr));
+
+    let results = std::fs::read(output.path().join("results.json")).unwrap();
+    let results: Value = serde_json::from_slice(&results).unwrap();
+    let figures = results["figures"].as_array().unwrap();
+    assert!(figures.iter().all(|figure| figure["rounds"][0].is_f64()));
+    for contender in ["IPv4 shunt ebpf", "IPv6 shunt ebpf"] {
+        let shares = figures.iter().filter(|figure| {
+            figure["contender"] == contender && figure["measure"] == "On the fast path"
+        });
+        let carried = shares.filter(|figure| figure["rounds"][0].as_f64() > Some(0.5));
+        // Of the 14 rows, only short connections from outside are left to the slow path.
+        assert_eq!(carried.count(), 13, "{contender}");
+    }
+    let table = std::fs::read_to_string(output.path().join("results.md")).unwrap();
+    assert!(table.contains("as fast (") && !table.contains("did not measure"), "{table}");
+}
