@@ -3,6 +3,7 @@
 mod affinity;
 mod bad_input;
 mod cluster_ip;
+mod differential;
 mod endpoints;
 mod families;
 mod fast_path_flows;
@@ -11,6 +12,7 @@ mod fast_path_networks;
 mod fast_path_packets;
 mod fast_path_sockets;
 mod fast_path_tc;
+mod faults;
 mod flows;
 mod forward;
 mod health_check;
@@ -29,6 +31,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
     scenarios.extend(affinity::all());
     scenarios.extend(bad_input::all());
     scenarios.extend(cluster_ip::all());
+    scenarios.extend(differential::all());
     scenarios.extend(endpoints::all());
     scenarios.extend(families::all());
     scenarios.extend(fast_path_flows::all());
@@ -37,6 +40,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
     scenarios.extend(fast_path_packets::all());
     scenarios.extend(fast_path_sockets::all());
     scenarios.extend(fast_path_tc::all());
+    scenarios.extend(faults::all());
     scenarios.extend(flows::all());
     scenarios.extend(forward::all());
     scenarios.extend(health_check::all());

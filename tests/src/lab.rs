@@ -16,8 +16,8 @@ use tempfile::TempDir;
 
 use crate::cluster::{self, Store};
 use crate::{
-    ApiServer, Family, Host, Launch, Mode, Network, Objects, Probe, Program, Protocol, Proxy,
-    Service, Source, patience, sandbox, within,
+    ApiServer, Family, Host, Launch, MockApi, Mode, Network, Objects, Probe, Program, Protocol,
+    Proxy, Service, Source, patience, sandbox, within,
 };
 
 /// The names of the Services behind [`Lab::sync`] begin with this.
@@ -51,6 +51,7 @@ pub struct Lab {
     setup: Setup,
     network: Network,
     api: Option<Arc<ApiServer>>,
+    mock: Option<Arc<MockApi>>,
     store: Mutex<Store>,
     services: AtomicU16,
     markers: AtomicU16,
@@ -73,13 +74,16 @@ impl Lab {
         let network = Network::build(&setup.families, api.as_deref().map(ApiServer::host))?;
         let (manifests, kubeconfig) =
             (folder.path().join("manifests"), folder.path().join("kubeconfig"));
-        let source = match &api {
-            Some(api) => {
+        let start_mock = || MockApi::start(&network.gateway, setup.families[0]).map(Arc::new);
+        let mock = (setup.source == Source::Mock).then(start_mock).transpose()?;
+        let source = match (&api, &mock) {
+            (Some(api), _) => {
                 let config = api.kubeconfig(setup.families[0], ApiServer::PROXY_TOKEN);
                 fs::write(&kubeconfig, config.to_string())?;
                 format!("--kubeconfig={}", kubeconfig.display())
             }
-            None => format!("--manifests={}", manifests.display()),
+            (_, Some(mock)) => format!("--master=http://{}", mock.address()),
+            _ => format!("--manifests={}", manifests.display()),
         };
         let pods = setup.families.iter().map(|&family| Network::cluster_cidr(family)).join(",");
         let flags = [source, format!("--cluster-cidr={pods}")];
@@ -87,12 +91,13 @@ impl Lab {
             family: setup.families[0],
             proxy: Proxy::new(&network.node_a, folder.path(), &flags)?,
             proxy_b: Proxy::new(&network.node_b, folder.path(), &flags)?,
-            store: Mutex::new(Store::new(api.clone(), &manifests)?),
+            store: Mutex::new(Store::new(api.clone(), mock.clone(), &manifests)?),
             services: FIRST_SERVICE_NUMBER.into(),
             markers: 0.into(),
             setup,
             network,
             api,
+            mock,
             folder,
         };
         lab.open().map_err(|error| lab.with_logs(error))?;
@@ -138,6 +143,11 @@ impl Lab {
     pub fn api(&self) -> Result<&ApiServer> {
         self.gateway.alter();
         self.api.as_deref().context("this lab has no API server")
+    }
+
+    pub fn mock(&self) -> Result<&MockApi> {
+        self.gateway.alter();
+        self.mock.as_deref().context("this lab has no mock API server")
     }
 
     /// For the scenario's own files. Every host sees it.

@@ -4,6 +4,7 @@
 mod cluster;
 mod family;
 pub mod guest;
+mod inspect;
 mod lab;
 mod metrics;
 mod network;
@@ -14,8 +15,9 @@ pub mod tools;
 mod traffic;
 mod wait;
 
-pub use cluster::{ApiServer, Endpoint, Objects, Service, Source};
+pub use cluster::{ApiServer, Endpoint, MockApi, Objects, Outage, Service, Source};
 pub use family::{Addresses, Family};
+pub use inspect::Usage;
 pub use lab::{Lab, Setup};
 pub use network::{Direction, Host, Network, Place, SizeFilter, no_dad, subnet};
 pub use proxy::{Launch, Mode, Program, Proxy};

@@ -1,6 +1,7 @@
 //! The objects of a lab's cluster, and the two ways in which they reach the proxy.
 
 mod api;
+mod mock;
 mod objects;
 
 use std::collections::BTreeMap;
@@ -14,6 +15,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 pub use api::ApiServer;
+pub use mock::{MockApi, Outage};
 pub(crate) use objects::node;
 pub use objects::{Endpoint, Objects, Service};
 
@@ -23,21 +25,28 @@ pub enum Source {
     Api,
     /// A folder given to `--manifests`
     Manifests,
+    /// A stand-in for the API server, which can fail on demand
+    Mock,
 }
 
 pub(crate) struct Store {
     /// By their paths in the API, each with the time of its creation.
     objects: BTreeMap<String, (Timestamp, Value)>,
     api: Option<Arc<ApiServer>>,
+    mock: Option<Arc<MockApi>>,
     manifests: PathBuf,
     clock: Timestamp,
 }
 
 impl Store {
-    pub(crate) fn new(api: Option<Arc<ApiServer>>, manifests: &Path) -> Result<Store> {
+    pub(crate) fn new(
+        api: Option<Arc<ApiServer>>,
+        mock: Option<Arc<MockApi>>,
+        manifests: &Path,
+    ) -> Result<Store> {
         fs::create_dir(manifests)?;
         let clock = Timestamp::from_second(1_700_000_000)?;
-        Ok(Store { objects: BTreeMap::new(), api, manifests: manifests.into(), clock })
+        Ok(Store { objects: BTreeMap::new(), api, mock, manifests: manifests.into(), clock })
     }
 
     pub(crate) fn objects(&self) -> impl Iterator<Item = &Value> {
@@ -53,27 +62,35 @@ impl Store {
         self.clock += SignedDuration::from_secs(1);
         let created = known.map_or(self.clock, |(created, _)| *created);
         self.objects.insert(path, (created, object.clone()));
+        if let Some(mock) = &self.mock {
+            mock.write(&dated(object, created), true)?;
+        }
         self.api.as_ref().map_or(Ok(()), |api| api.apply(object))
     }
 
     pub(crate) fn remove(&mut self, object: &Value) -> Result<()> {
         self.objects.remove(&api::path_of(object)?);
+        if let Some(mock) = &self.mock {
+            mock.write(object, false)?;
+        }
         self.api.as_ref().map_or(Ok(()), |api| api.delete(object))
     }
 
     /// Replaces the manifest in one step. An API server has had each change already.
     pub(crate) fn publish(&self) -> Result<()> {
-        if self.api.is_some() {
+        if self.api.is_some() || self.mock.is_some() {
             return Ok(());
         }
-        let items = self.objects.values().map(|(created, object)| {
-            let mut object = object.clone();
-            object["metadata"]["creationTimestamp"] = json!(created);
-            object
-        });
+        let items = self.objects.values().map(|(created, object)| dated(object, *created));
         let list = json!({ "apiVersion": "v1", "kind": "List", "items": items.collect_vec() });
         let draft = self.manifests.with_extension("draft");
         fs::write(&draft, list.to_string())?;
         Ok(fs::rename(draft, self.manifests.join("cluster.json"))?)
     }
+}
+
+fn dated(object: &Value, created: Timestamp) -> Value {
+    let mut object = object.clone();
+    object["metadata"]["creationTimestamp"] = json!(created);
+    object
 }

@@ -4,12 +4,12 @@ mod scenario;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::{Command, ExitCode};
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 use std::{env, io};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use clap::Parser;
+use clap::{Args, Parser};
 use itertools::{Itertools, iproduct};
 use libtest_mimic::{Arguments, Trial};
 
@@ -26,6 +26,23 @@ const LABS_AT_ONCE: usize = 3;
 
 /// Labs between scenarios.
 static IDLE: Mutex<Vec<Lab>> = Mutex::new(Vec::new());
+
+static EXTENT: OnceLock<Extent> = OnceLock::new();
+
+/// How far the scenarios go that can go further than the usual run has time for.
+#[derive(Args, Clone, Copy, Default)]
+pub struct Extent {
+    /// The number of kills, seeds, endpoint changes or Services
+    #[arg(long)]
+    pub size: Option<usize>,
+    /// The first seed of whatever is random
+    #[arg(long, default_value_t = 1)]
+    pub seed: u64,
+}
+
+pub fn extent() -> Extent {
+    EXTENT.get().copied().unwrap_or_default()
+}
 
 #[derive(Parser)]
 struct Options {
@@ -51,6 +68,8 @@ struct Options {
     #[arg(long, hide = true)]
     inside_guest: Option<Kernel>,
     #[command(flatten)]
+    extent: Extent,
+    #[command(flatten)]
     harness: Arguments,
 }
 
@@ -66,6 +85,7 @@ struct Case {
 /// The `main` of a test binary.
 pub fn main(scenarios: Vec<Scenario>) -> Result<ExitCode> {
     let mut options = Options::parse();
+    EXTENT.get_or_init(|| options.extent);
     let mut cases = scenarios.iter().flat_map(|scenario| options.cases(scenario)).collect_vec();
     cases.retain(|case| !options.harness.is_filtered_out(&Trial::test(case.name(), || Ok(()))));
     // Neighbours can share a lab.
@@ -106,7 +126,8 @@ fn guest_trial(guest: Guest, kernel: Kernel, count: usize) -> Trial {
                 .into_iter()
                 .filter_map(|name| Some((name, env::var_os(name)?))),
         );
-        let guest = guest.timeout(Duration::from_secs(300 + 30 * count as u64));
+        let each = if extent().size.is_some() { 86_400 } else { 30 };
+        let guest = guest.timeout(Duration::from_secs(300 + each * count as u64));
         match guest.run_into(&command, &mut io::stderr(), &mut io::stderr()) {
             Ok(0) => Ok(()),
             Ok(_) => Err("some failed; the guest's own report is above".into()),
@@ -117,8 +138,8 @@ fn guest_trial(guest: Guest, kernel: Kernel, count: usize) -> Trial {
 
 impl Options {
     fn cases(&self, scenario: &Scenario) -> Vec<Case> {
-        let is_for_peer =
-            !matches!(scenario.peer, Peer::NotAsked) && scenario.source != Some(Source::Manifests);
+        let is_for_peer = !matches!(scenario.peer, Peer::NotAsked)
+            && scenario.source.is_none_or(|it| it == Source::Api);
         let modes = scenario.modes.iter().copied().filter(|mode| {
             (self.mode.is_empty() || self.mode.contains(mode))
                 && (!self.peer || is_for_peer && *mode != Mode::Ebpf)

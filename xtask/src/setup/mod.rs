@@ -15,6 +15,7 @@ use crate::tools;
 /// What `cargo xtask test` needs.
 pub fn everything(sh: &Shell) -> Result<()> {
     lab(sh)?;
+    programs(sh, &[("strace", "strace"), ("prlimit", "util-linux")])?;
     kubernetes(sh)?;
     Ok(())
 }

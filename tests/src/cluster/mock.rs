@@ -1,0 +1,254 @@
+//! A stand-in for the API server that fails on demand, runs in the guest and takes changes far
+//! faster than etcd. It lists and watches in JSON, and checks nothing.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+use std::{future, thread};
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use futures::stream::{self, BoxStream, StreamExt};
+use http::{Method, Request, Response};
+use http_body_util::StreamBody;
+use hyper::body::{Frame, Incoming};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use itertools::Itertools;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tokio::sync::{oneshot, watch};
+
+use crate::{Family, Host, Protocol};
+
+const PORT: u16 = 6443;
+/// A watch that falls further behind has expired.
+const EVENTS_KEPT: usize = 10_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outage {
+    /// Every request gets this status. With 429 comes `Retry-After: 1`.
+    Status(u16),
+    /// Connections stay open, and nothing more is ever sent on them.
+    Silence,
+    /// Every watch has expired, and each list ends half-way, as a complete HTTP response.
+    ShortLists,
+}
+
+/// Stops when dropped.
+pub struct MockApi {
+    address: SocketAddr,
+    state: Arc<watch::Sender<State>>,
+    _running: oneshot::Sender<()>,
+}
+
+#[derive(Default)]
+struct State {
+    /// By kind and name.
+    objects: BTreeMap<(String, String), String>,
+    /// The last one has `version`.
+    events: VecDeque<Event>,
+    version: usize,
+    outage: Option<Outage>,
+    /// Counts the outages, so that a watch cannot miss a short one.
+    outages: usize,
+    /// When each request for Services came, since the outage began.
+    requests: Vec<Instant>,
+}
+
+struct Event {
+    key: (String, String),
+    line: Bytes,
+}
+
+/// What a request asks for.
+struct Selection {
+    kind: &'static str,
+    name: Option<String>,
+}
+
+type Chunks = BoxStream<'static, Bytes>;
+
+impl MockApi {
+    pub(crate) fn start(host: &Host, family: Family) -> Result<MockApi> {
+        let address = SocketAddr::new(host.ip(family), PORT);
+        let socket = host.socket(family, Protocol::Tcp)?;
+        socket.bind(&address.into())?;
+        socket.listen(128)?;
+        socket.set_tcp_nodelay(true)?;
+        socket.set_nonblocking(true)?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let listener = runtime.block_on(async { TcpListener::from_std(socket.into()) })?;
+        let state = Arc::new(watch::Sender::new(State::default()));
+        runtime.spawn(accept(listener, state.clone()));
+        let (running, stopped) = oneshot::channel();
+        thread::spawn(move || runtime.block_on(stopped));
+        Ok(MockApi { address, state, _running: running })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Ends the open watches, or silences them, and answers as `outage` says from now on.
+    pub fn fail(&self, outage: Outage) {
+        self.state.send_modify(|state| {
+            (state.outage, state.requests) = (Some(outage), Vec::new());
+            state.outages += 1;
+        });
+    }
+
+    /// Answers again, but knows no history: a watch that missed a change has expired.
+    pub fn recover(&self) {
+        self.state.send_modify(|state| (state.outage, state.events) = (None, VecDeque::new()));
+    }
+
+    /// When each request for Services came, since the last outage began.
+    pub fn requests(&self) -> Vec<Instant> {
+        self.state.borrow().requests.clone()
+    }
+
+    /// Stores the JSON that `text` makes of a resource version. For changes in bulk, which the
+    /// builders are too slow for; the lab does not know of such an object.
+    pub fn put_text(&self, kind: &str, name: &str, text: impl FnOnce(usize) -> String) {
+        self.record(kind, name, true, text);
+    }
+
+    pub(super) fn write(&self, object: &Value, exists: bool) -> Result<()> {
+        let names = object["kind"].as_str().zip(object["metadata"]["name"].as_str());
+        let (kind, name) = names.with_context(|| format!("no kind or name in {object}"))?;
+        self.record(kind, name, exists, |version| {
+            let mut object = object.clone();
+            object["metadata"]["resourceVersion"] = version.to_string().into();
+            object.to_string()
+        });
+        Ok(())
+    }
+
+    fn record(&self, kind: &str, name: &str, exists: bool, text: impl FnOnce(usize) -> String) {
+        self.state.send_modify(|state| {
+            state.version += 1;
+            let (key, text) = ((kind.to_owned(), name.to_owned()), text(state.version));
+            let line = event_line(if exists { "MODIFIED" } else { "DELETED" }, &text);
+            match exists {
+                true => state.objects.insert(key.clone(), text),
+                false => state.objects.remove(&key),
+            };
+            if state.events.len() == EVENTS_KEPT {
+                state.events.pop_front();
+            }
+            state.events.push_back(Event { key, line });
+        });
+    }
+}
+
+impl Selection {
+    fn holds(&self, (kind, name): &(String, String)) -> bool {
+        self.kind == kind && self.name.as_ref().is_none_or(|only| only == name)
+    }
+}
+
+async fn accept(listener: TcpListener, state: Arc<watch::Sender<State>>) {
+    while let Ok((stream, _)) = listener.accept().await {
+        let state = state.clone();
+        let service = service_fn(move |request| {
+            let response = answer(&request, &state);
+            async {
+                let Some(response) = response else { return future::pending().await };
+                let frame = |chunk| Ok::<_, Infallible>(Frame::data(chunk));
+                response.map(|it| it.map(|chunks| StreamBody::new(chunks.map(frame))))
+            }
+        });
+        tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+    }
+}
+
+/// `None` for no answer at all.
+fn answer(
+    request: &Request<Incoming>,
+    shared: &watch::Sender<State>,
+) -> Option<http::Result<Response<Chunks>>> {
+    let head = Response::builder().header("content-type", "application/json");
+    let whole = |text: String| stream::iter([Bytes::from(text)]).boxed();
+    let kind = match request.uri().path().rsplit('/').next() {
+        _ if request.method() != Method::GET => return Some(head.body(whole("{}".into()))),
+        Some("services") => "Service",
+        Some("endpointslices") => "EndpointSlice",
+        Some("nodes") => "Node",
+        _ => return Some(head.status(404).body(whole(status(404)))),
+    };
+    let query = request.uri().query().unwrap_or_default();
+    let after = |start| query.split('&').find_map(|pair| pair.strip_prefix(start));
+    let name = after("fieldSelector=metadata.name%3D").map(String::from);
+    let selection = Selection { kind, name };
+    if kind == "Service" {
+        shared.send_modify(|state| state.requests.push(Instant::now()));
+    }
+
+    let state = shared.borrow();
+    Some(match (state.outage, after("watch=")) {
+        (Some(Outage::Silence), _) => return None,
+        (Some(Outage::Status(429)), _) => {
+            head.status(429).header("retry-after", "1").body(whole(status(429)))
+        }
+        (Some(Outage::Status(code)), _) => head.status(code).body(whole(status(code))),
+        (Some(Outage::ShortLists), Some(_)) => head.body(stream::iter([expired()]).boxed()),
+        (None, Some(_)) => {
+            let version = after("resourceVersion=").and_then(|it| it.parse().ok());
+            head.body(events(shared.subscribe(), selection, version.unwrap_or(0), state.outages))
+        }
+        (outage, None) => {
+            let selected = state.objects.iter().filter(|(key, _)| selection.holds(key));
+            let items = selected.map(|(_, text)| text).collect_vec();
+            let (count, end) =
+                if outage.is_some() { (items.len() / 2, "") } else { (items.len(), "]}") };
+            let metadata = json!({ "resourceVersion": state.version.to_string() });
+            let items = items[..count].iter().format(",");
+            head.body(whole(format!(r#"{{"metadata":{metadata},"items":[{items}{end}"#)))
+        }
+    })
+}
+
+/// The events after `version`, until an outage.
+fn events(
+    state: watch::Receiver<State>,
+    selection: Selection,
+    version: usize,
+    outages: usize,
+) -> Chunks {
+    let next = move |watch: Option<(watch::Receiver<State>, Selection, usize)>| async move {
+        let (mut receiver, selection, sent) = watch?;
+        let has_news = |state: &State| state.version > sent || state.outages != outages;
+        let news = {
+            let state = receiver.wait_for(has_news).await.ok()?;
+            let first = state.events.len().checked_sub(state.version - sent);
+            match (state.outage, first) {
+                (Some(Outage::Silence), _) => None,
+                _ if state.outages != outages => return None,
+                (_, None) => return Some((expired(), None)),
+                (_, Some(first)) => {
+                    let news = state.events.range(first..).filter(|it| selection.holds(&it.key));
+                    Some((news.map(|event| &event.line[..]).collect_vec().concat(), state.version))
+                }
+            }
+        };
+        let Some((lines, sent)) = news else { return future::pending().await };
+        Some((lines.into(), Some((receiver, selection, sent))))
+    };
+    stream::unfold(Some((state, selection, version)), next).boxed()
+}
+
+fn event_line(kind: &str, object: &str) -> Bytes {
+    format!("{{\"type\":\"{kind}\",\"object\":{object}}}\n").into()
+}
+
+fn expired() -> Bytes {
+    event_line("ERROR", &status(410))
+}
+
+fn status(code: u16) -> String {
+    json!({ "kind": "Status", "code": code, "message": "as the scenario asked" }).to_string()
+}
