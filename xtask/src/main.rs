@@ -3,6 +3,7 @@
 mod bench;
 mod demo;
 mod ebpf;
+mod long;
 mod setup;
 mod test;
 #[path = "../../tests/src/tools.rs"]
@@ -24,6 +25,12 @@ enum Task {
     Setup,
     /// Check format and lints, then run every test
     Test,
+    /// Hold every mode and kube-proxy against `shunt explain` on random clusters [size: 200 seeds]
+    Differential(long::Options),
+    /// Change endpoints, and check that nothing piles up [size: 1000000 changes]
+    Soak(long::Options),
+    /// Measure a start with many Services, and with half as many endpoints in one [size: 100000]
+    Limits(long::Options),
     /// Rebuild the eBPF object after a change under ebpf/
     Ebpf,
     /// Measure shunt and kube-proxy side by side
@@ -52,6 +59,9 @@ fn run(task: Task) -> Result<()> {
         Task::Setup => setup::everything(sh),
         Task::Bench { arguments } => bench::run(sh, &arguments),
         Task::Test => test::run(sh),
+        Task::Differential(options) => long::differential(sh, &options),
+        Task::Soak(options) => long::soak(sh, &options),
+        Task::Limits(options) => long::limits(sh, &options),
         Task::Ebpf => ebpf::build(sh),
     }
 }

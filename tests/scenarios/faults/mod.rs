@@ -20,8 +20,16 @@ const QUICK_CHECKS: [&str; 2] = ["--iptables-sync-period=250ms", "--ipvs-sync-pe
 const HOST_MODES: [Mode; 4] = [Mode::Iptables, Mode::IptablesLegacy, Mode::Nftables, Mode::Ebpf];
 
 pub fn all() -> Vec<Scenario> {
-    let topics =
-        [api::all(), crashes::all(), kernel::all(), meddling::all(), names::all(), node::all(), limits::all(), soak::all()];
+    let topics = [
+        api::all(),
+        crashes::all(),
+        kernel::all(),
+        meddling::all(),
+        names::all(),
+        node::all(),
+        limits::all(),
+        soak::all(),
+    ];
     topics.into_iter().flatten().map(Scenario::shunt_only).collect()
 }
 

@@ -14,7 +14,7 @@ use kube::core::params::{ListParams, WatchParams};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Api;
-use super::body::{Body, Decode, Event, JSON, PROTOBUF, Silence};
+use super::body::{Body, Decode, Event, JSON, PROTOBUF, Silence, Unreadable};
 use crate::source::convert::Object;
 use crate::state::Pending;
 
@@ -207,6 +207,6 @@ impl<'a> Collection<'a> {
 fn loses_position(error: &anyhow::Error) -> bool {
     match error.downcast_ref::<Refusal>() {
         Some(refusal) => matches!(refusal.code, 400 | 410 | 504),
-        None => error.is::<prost::DecodeError>() || error.is::<serde_json::Error>(),
+        None => error.is::<Unreadable>(),
     }
 }

@@ -27,6 +27,11 @@ impl<T: Message + Default + DeserializeOwned> Decode for T {}
 #[error("the API server has been silent for {0:?}")]
 pub(super) struct Silence(pub Duration);
 
+/// Asking again would bring the same bytes.
+#[derive(Debug, thiserror::Error)]
+#[error("an event cannot be read")]
+pub(super) struct Unreadable;
+
 #[derive(Debug, PartialEq)]
 pub(super) enum Event<T> {
     Stored(T),
@@ -142,13 +147,13 @@ impl Body {
         let mut meta = wire::ListMeta::default();
         while self.position < end {
             let (number, length) = self.field().await?;
-            let value = self.take(length).await?;
-            match number {
-                1 => meta.merge(value)?,
-                2 => visit(T::decode(value)?),
+            match (number, self.object(length).await?) {
+                (1, Some(value)) => meta.merge(value)?,
+                (2, Some(value)) => visit(T::decode(value)?),
                 _ => {}
             }
         }
+        ensure!(self.position == end, "an item reaches past the end of the list");
         // Reading to the end frees the connection for the watch.
         self.rest(limits::OBJECT_BYTES).await?;
         Ok(meta.resource_version)
@@ -156,17 +161,29 @@ impl Body {
 
     /// The next event of a watch. `None` when the server has ended it.
     pub(super) async fn event<T: Decode>(&mut self) -> Result<Option<Event<T>>> {
-        if self.unread.is_empty() && !self.fill().await? {
-            return Ok(None);
+        while !self.unread.is_empty() || self.fill().await? {
+            let frame = if self.unread.is_empty() {
+                continue;
+            } else if self.is_protobuf {
+                let length = self.take(4).await?.get_u32();
+                self.object(length as usize).await?
+            } else {
+                self.line().await?
+            };
+            if let Some(frame) = frame {
+                return self.decode_event(frame).context(Unreadable).map(Some);
+            }
         }
+        Ok(None)
+    }
+
+    fn decode_event<T: Decode>(&self, frame: Bytes) -> Result<Event<T>> {
         if self.is_protobuf {
-            let length = self.take(4).await?.get_u32();
-            let event = ProtobufEvent::decode(self.take(length as usize).await?)?;
-            Encoded::Protobuf(event.object.raw).into_event(&event.kind).map(Some)
+            let event = ProtobufEvent::decode(frame)?;
+            Encoded::Protobuf(event.object.raw).into_event(&event.kind)
         } else {
-            let line = self.line().await?;
-            let event: JsonEvent<'_> = serde_json::from_slice(&line)?;
-            Encoded::Json(event.object.get().as_bytes()).into_event(event.r#type).map(Some)
+            let event: JsonEvent<'_> = serde_json::from_slice(&frame)?;
+            Encoded::Json(event.object.get().as_bytes()).into_event(event.r#type)
         }
     }
 
@@ -178,23 +195,50 @@ impl Body {
     }
 
     async fn varint(&mut self) -> Result<u64> {
-        let mut bytes = self.through(|byte| byte < 0x80).await?;
-        Ok(prost::encoding::decode_varint(&mut bytes)?)
-    }
-
-    async fn line(&mut self) -> Result<Bytes> {
-        self.through(|byte| byte == b'\n').await
-    }
-
-    async fn through(&mut self, is_last: impl Fn(u8) -> bool) -> Result<Bytes> {
-        let mut searched = 0;
-        loop {
-            if let Some(found) = self.unread[searched..].iter().position(|byte| is_last(*byte)) {
-                return self.take(searched + found + 1).await;
-            }
-            searched = self.unread.len();
-            self.await_length(searched + 1).await?;
+        const LONGEST: usize = 10;
+        let mut length = 1;
+        self.await_length(length).await?;
+        while length < LONGEST && self.unread[length - 1] >= 0x80 {
+            length += 1;
+            self.await_length(length).await?;
         }
+        Ok(prost::encoding::decode_varint(&mut self.take(length).await?)?)
+    }
+
+    /// `None` for one that is over the limit. It is passed over, so that it blocks no other.
+    async fn object(&mut self, length: usize) -> Result<Option<Bytes>> {
+        if length <= limits::OBJECT_BYTES {
+            return self.take(length).await.map(Some);
+        }
+        let end = self.position.saturating_add(length);
+        while self.position < end {
+            self.await_length(1).await?;
+            self.discard(self.unread.len().min(end - self.position));
+        }
+        Ok(oversized())
+    }
+
+    /// Like `object`, for one that ends with its line.
+    async fn line(&mut self) -> Result<Option<Bytes>> {
+        let (start, mut searched) = (self.position, 0);
+        loop {
+            let found = self.unread[searched..].iter().position(|byte| *byte == b'\n');
+            searched = found.map_or(self.unread.len(), |found| searched + found + 1);
+            let fits = self.position + searched - start <= limits::OBJECT_BYTES;
+            if !fits {
+                self.discard(std::mem::take(&mut searched));
+            }
+            match found {
+                Some(_) if fits => return self.take(searched).await.map(Some),
+                Some(_) => return Ok(oversized()),
+                None => ensure!(self.fill().await?, "the response ended early"),
+            }
+        }
+    }
+
+    fn discard(&mut self, length: usize) {
+        self.position += length;
+        self.unread.advance(length);
     }
 
     async fn take(&mut self, length: usize) -> Result<Bytes> {
@@ -206,7 +250,7 @@ impl Body {
     async fn await_length(&mut self, length: usize) -> Result<()> {
         ensure!(
             length <= limits::OBJECT_BYTES,
-            "an object is over the limit of {} bytes",
+            "a field is over the limit of {} bytes",
             limits::OBJECT_BYTES
         );
         while self.unread.len() < length {
@@ -230,3 +274,12 @@ impl Body {
         Ok(true)
     }
 }
+
+fn oversized() -> Option<Bytes> {
+    let limit = limits::OBJECT_BYTES >> 20;
+    tracing::warn!("skipped an object from the API server: it is over the limit of {limit} MiB");
+    None
+}
+
+#[cfg(test)]
+mod tests;
