@@ -159,7 +159,7 @@ impl Dataplane for Ebpf {
     }
 
     fn maintain(&mut self, plan: &Plan) -> Result<()> {
-        if std::mem::take(&mut self.interrupted) {
+        if self.interrupted {
             self.start(plan);
             self.try_fast(|fast| fast.resume(plan));
         }
