@@ -14,7 +14,7 @@ pub(crate) const MANIFEST_BYTES: u64 = 256 << 20;
 pub(crate) const CONFIG_BYTES: u64 = 1 << 20;
 pub(crate) const YAML_DEPTH: usize = 64;
 /// The values that all aliases of one document may expand to.
-pub(crate) const YAML_ALIAS_EXPANSION: usize = 1_000_000;
+pub(crate) const YAML_ALIAS_EXPANSION: usize = 100_000;
 /// Open connections to all HTTP servers together.
 pub(crate) const HTTP_CONNECTIONS: usize = 256;
 /// A request's line and headers. A scraper's bearer token must fit.

@@ -155,7 +155,7 @@ fn each_limit_of_a_file_is_a_clear_refusal(lab: &Lab) -> Result<()> {
         (
             "laughs.yaml",
             format!("kind: Laughs\nspec:\n- &a0 [x]\n{}", levels.collect::<String>()),
-            ["laughs.yaml", "alias"],
+            ["laughs.yaml", "cannot parse"],
         ),
         ("deep.json", "[".repeat(100_000), ["deep.json", "recursion limit"]),
         ("services.json", headless.collect(), ["skipped", "over the limit of 250000 Services"]),

@@ -126,7 +126,7 @@ proptest! {
         let bytes = frames.concat();
         let cut = cut.index(bytes.len() + 1);
         let ends = (0..=frames.len()).map(|count| frames[..count].concat().len());
-        let (whole, end_of_whole) = ends.enumerate().rfind(|(_, end)| *end <= cut).unwrap();
+        let (whole, end_of_whole) = ends.take_while(|end| *end <= cut).enumerate().last().unwrap();
         let (read, end) = read_watch(body(&bytes[..cut], &[50], protobuf));
         prop_assert_eq!((read, end.is_ok()), (events(&names[..whole]), cut == end_of_whole));
         // The watch can go on from the last whole event.
