@@ -5,6 +5,7 @@ mod config;
 mod conntrack;
 mod daemon;
 mod dataplane;
+mod doctor;
 mod events;
 mod files;
 mod inspect;

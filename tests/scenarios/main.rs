@@ -3,7 +3,9 @@
 mod affinity;
 mod bad_input;
 mod cluster_ip;
+mod commands;
 mod differential;
+mod doctor;
 mod endpoints;
 mod families;
 mod fast_path_flows;
@@ -32,6 +34,8 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
     scenarios.extend(bad_input::all());
     scenarios.extend(cluster_ip::all());
     scenarios.extend(differential::all());
+    scenarios.extend(commands::all());
+    scenarios.extend(doctor::all());
     scenarios.extend(endpoints::all());
     scenarios.extend(families::all());
     scenarios.extend(fast_path_flows::all());

@@ -1,5 +1,6 @@
 //! The command line. With no subcommand, shunt is the proxy.
 
+mod doctor;
 mod explain;
 mod output;
 mod proxy;
@@ -48,6 +49,7 @@ enum Command {
     Explain(explain::Options),
     Services(services::Options),
     Render(render::Options),
+    Doctor(doctor::Options),
     /// Print the script that completes shunt's commands and flags
     #[command(after_help = "Example:\n  source <(shunt completions bash)")]
     Completions {
@@ -79,6 +81,7 @@ fn dispatch(Cli { command: chosen, flags }: Cli) -> Result<bool> {
         Some(Command::Explain(options)) => explain::run(&options, &flags),
         Some(Command::Services(options)) => services::run(&options, &flags),
         Some(Command::Render(options)) => render::run(&options, &flags),
+        Some(Command::Doctor(options)) => doctor::run(&options, &flags),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut command(), "shunt", &mut script);

@@ -1,0 +1,76 @@
+//! Examines a node. It changes nothing there, except that trying a mode may load its modules.
+
+mod modes;
+mod node;
+mod proxies;
+
+use serde::Serialize;
+
+use crate::config::{Mode, Settings};
+use crate::inspect::Status;
+use crate::source::Access;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Grade {
+    Ok,
+    Warning,
+    /// Services do not work as they should, or would not.
+    Problem,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Finding {
+    pub check: String,
+    pub grade: Grade,
+    pub detail: String,
+    /// For all that is not ok.
+    pub remedy: Option<String>,
+}
+
+impl Finding {
+    fn ok(check: &str, detail: impl Into<String>) -> Finding {
+        Finding { check: check.into(), grade: Grade::Ok, detail: detail.into(), remedy: None }
+    }
+
+    fn not_ok(
+        grade: Grade,
+        check: &str,
+        detail: impl Into<String>,
+        remedy: impl Into<String>,
+    ) -> Finding {
+        Finding { grade, remedy: Some(remedy.into()), ..Finding::ok(check, detail) }
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Diagnosis {
+    pub findings: Vec<Finding>,
+    pub recommended_mode: Option<Mode>,
+}
+
+impl Diagnosis {
+    pub(crate) fn is_well(&self) -> bool {
+        self.recommended_mode.is_some() && self.findings.iter().all(|it| it.grade != Grade::Problem)
+    }
+}
+
+/// What another mode lacks is only a warning beside the one that is `asked` for, or `running`.
+pub(crate) fn examine(
+    settings: &Settings,
+    asked: Option<Mode>,
+    running: Option<&Status>,
+    access: Option<&Access>,
+) -> Diagnosis {
+    let chosen = asked.or(running.map(|status| status.mode));
+    let (mut findings, recommended_mode) = modes::examine(&settings.dataplane, chosen);
+    findings.push(node::iptables_variant());
+    findings.extend(node::forwarding());
+    findings.extend([node::bridges(), node::conntrack()]);
+    findings.extend([
+        proxies::leftovers(&settings.dataplane, running),
+        proxies::api(access),
+        proxies::drift(running),
+    ]);
+    Diagnosis { findings, recommended_mode }
+}

@@ -1,0 +1,108 @@
+//! Which modes the node can run. A list of modules would only be a guess at that, so each mode
+//! programs a Service that uses every feature, in a network namespace that is then thrown away.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, FsType, statfs};
+
+use super::{Finding, Grade};
+use crate::config::{DataplaneSettings, DetectLocal, Mode, Policy};
+use crate::dataplane;
+use crate::net::Family;
+use crate::plan::{Host, Plan, Planner};
+use crate::state::Cluster;
+
+const TRIAL_OBJECTS: &str = include_str!("trial.yaml");
+
+/// The findings, and the best mode that works.
+pub(super) fn examine(
+    settings: &DataplaneSettings,
+    chosen: Option<Mode>,
+) -> (Vec<Finding>, Option<Mode>) {
+    let grade = |mode| if chosen == Some(mode) { Grade::Problem } else { Grade::Warning };
+    let finding = |mode: Mode, outcome: Result<()>, remedy: &str| match outcome {
+        Ok(()) => Finding::ok(&format!("{mode} mode"), "works on this kernel"),
+        Err(error) => {
+            Finding::not_ok(grade(mode), &format!("{mode} mode"), format!("{error:#}"), remedy)
+        }
+    };
+    let tried = |mode, remedy| finding(mode, try_out(mode, settings), remedy);
+    let iptables = tried(
+        Mode::Iptables,
+        "install iptables, and load nf_nat, xt_nat, xt_conntrack, xt_connmark, xt_statistic, xt_recent, xt_addrtype and xt_MASQUERADE",
+    );
+    let ipvs = tried(
+        Mode::Ipvs,
+        "install iptables, and load ip_vs, the scheduler's module (ip_vs_rr), ip_set, xt_set and dummy",
+    );
+    let nftables = tried(
+        Mode::Nftables,
+        "use Linux 5.13 or later, with nf_tables, nft_nat, nft_masq, nft_ct, nft_fib, nft_numgen and nft_reject",
+    );
+    let underneath = (nftables.grade == Grade::Ok)
+        .then_some(())
+        .context("nftables mode, which it needs, does not work");
+    let ebpf = finding(
+        Mode::Ebpf,
+        underneath.and_then(|()| dataplane::ebpf::check_programs()),
+        "use Linux 6.1 or later, with CONFIG_BPF_SYSCALL, CONFIG_CGROUP_BPF and CONFIG_NET_CLS_BPF, and run privileged",
+    );
+    let cgroup = mounted(
+        "cgroup",
+        &settings.ebpf.cgroup_root,
+        CGROUP2_SUPER_MAGIC,
+        "cgroup2",
+        "--ebpf-cgroup-root",
+    );
+    let bpffs = mounted("bpffs", &settings.ebpf.pin_root, BPF_FS_MAGIC, "bpf", "--ebpf-pin-root");
+
+    let best_first = [
+        (Mode::Ebpf, vec![&ebpf, &cgroup, &bpffs]),
+        (Mode::Nftables, vec![&nftables]),
+        (Mode::Iptables, vec![&iptables]),
+        (Mode::Ipvs, vec![&ipvs]),
+    ];
+    let best = best_first.iter().find(|(_, needs)| needs.iter().all(|it| it.grade == Grade::Ok));
+    let best = best.map(|(mode, _)| *mode);
+    (vec![iptables, ipvs, nftables, ebpf, cgroup, bpffs], best)
+}
+
+fn try_out(mode: Mode, settings: &DataplaneSettings) -> Result<()> {
+    let plan = trial_plan()?;
+    let trial = || {
+        // Threads and programs that this thread starts are in the namespace too.
+        unshare(CloneFlags::CLONE_NEWNET)
+            .context("cannot make a network namespace to try it in")?;
+        dataplane::open(mode, settings)?.reconcile(&plan)
+    };
+    std::thread::scope(|scope| scope.spawn(trial).join())
+        .map_err(|_| anyhow!("the trial crashed"))?
+}
+
+fn trial_plan() -> Result<Plan> {
+    let mut cluster = Cluster::default();
+    let touched = cluster.update(crate::source::from_text(TRIAL_OBJECTS, "trial")?);
+    ensure!(touched.warnings.is_empty(), "the trial's objects are flawed");
+    let detect_local = DetectLocal::ClusterCidr(vec!["198.51.100.0/24".parse()?]);
+    let mut planner = Planner::new(Policy { detect_local, ..Policy::default() });
+    let host = Host { families: [Family::V4].into(), addresses: ["203.0.113.1".parse()?].into() };
+    planner.update(&cluster, &host, touched.services);
+    Ok(planner.plan().clone())
+}
+
+/// A missing mount costs ebpf mode speed only, so it is never more than a warning.
+fn mounted(check: &str, path: &Path, magic: FsType, kind: &str, flag: &str) -> Finding {
+    let shown = path.display();
+    if statfs(path).is_ok_and(|found| found.filesystem_type() == magic) {
+        return Finding::ok(check, format!("{shown} is a {kind} file system"));
+    }
+    let detail = format!("{shown} is not a {kind} file system, which ebpf mode wants");
+    Finding::not_ok(
+        Grade::Warning,
+        check,
+        detail,
+        format!("mount the host's {kind} there, or name its place with {flag}"),
+    )
+}
