@@ -14,3 +14,8 @@ pub(crate) use flags::{Flags, go_spellings};
 pub(crate) use load::{Action, Loaded, load};
 pub(crate) use settings::*;
 pub(crate) use watch::watch;
+
+#[cfg(test)]
+mod reference;
+#[cfg(test)]
+mod tests;
