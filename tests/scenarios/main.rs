@@ -25,6 +25,11 @@ mod masquerade;
 mod node_port;
 mod packets;
 mod start_and_stop;
+mod command_line;
+mod config_file;
+mod metrics;
+mod servers;
+mod shipping;
 mod take_over;
 mod traffic_policy;
 
@@ -55,6 +60,11 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
     scenarios.extend(node_port::all());
     scenarios.extend(packets::all());
     scenarios.extend(start_and_stop::all());
+    scenarios.extend(command_line::all());
+    scenarios.extend(config_file::all());
+    scenarios.extend(metrics::all());
+    scenarios.extend(servers::all());
+    scenarios.extend(shipping::all());
     scenarios.extend(take_over::all());
     scenarios.extend(traffic_policy::all());
     shunt_lab::runner::main(scenarios)

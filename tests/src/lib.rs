@@ -2,9 +2,11 @@
 //! `README.md` beside this crate shows the network and how to write a scenario.
 
 mod cluster;
+mod container;
 mod family;
 pub mod guest;
 mod inspect;
+mod kubeadm;
 mod lab;
 mod metrics;
 mod network;
@@ -16,6 +18,7 @@ mod traffic;
 mod wait;
 
 pub use cluster::{ApiServer, Endpoint, MockApi, Objects, Outage, Service, Source};
+pub use container::{Pod, Volume};
 pub use family::{Addresses, Family};
 pub use inspect::Usage;
 pub use lab::{Lab, Setup};

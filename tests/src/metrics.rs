@@ -3,15 +3,19 @@
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
-use crate::{Family, Host, Proxy};
+use crate::{Family, Host, Proxy, Response};
 
 const METRICS_PORT: u16 = 10249;
 
 impl Proxy {
+    /// A page of the metrics port.
+    pub fn inquire(&self, path: &str) -> Result<Response> {
+        self.node().http_get((Family::V4.loopback(), METRICS_PORT).into(), path)
+    }
+
     /// The sum of a metric's series. `name{label="value"}` picks those that have that label.
     pub fn metric(&self, selector: &str) -> Result<f64> {
-        let server = (Family::V4.loopback(), METRICS_PORT).into();
-        let page = self.node().http_get(server, "/metrics")?.body;
+        let page = self.inquire("/metrics")?.body;
         let (name, labels) = name_and_labels(selector);
         let mut values = Vec::new();
         for (series, value) in page.lines().filter_map(|line| line.rsplit_once(' ')) {

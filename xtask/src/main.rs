@@ -4,6 +4,7 @@ mod bench;
 mod demo;
 mod ebpf;
 mod long;
+mod image;
 mod setup;
 mod test;
 #[path = "../../tests/src/tools.rs"]
@@ -39,6 +40,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Build the container image, as target/shunt-image.tar
+    Image(image::Options),
 }
 
 fn main() -> ExitCode {
@@ -63,5 +66,6 @@ fn run(task: Task) -> Result<()> {
         Task::Soak(options) => long::soak(sh, &options),
         Task::Limits(options) => long::limits(sh, &options),
         Task::Ebpf => ebpf::build(sh),
+        Task::Image(options) => image::run(sh, options),
     }
 }

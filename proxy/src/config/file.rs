@@ -24,8 +24,11 @@ pub(super) struct Found {
 }
 
 pub(super) fn read(text: &str, config: &mut Config) -> Result<Found> {
-    let document = serde_saphyr::from_str_with_options(text, crate::files::yaml_options())?;
-    let Json::Object(mut fields) = document else { bail!("expected a KubeProxyConfiguration") };
+    let documents =
+        serde_saphyr::from_str_multiple_with_options(text, crate::files::yaml_options())?;
+    let Ok([Json::Object(mut fields)]) = <[Json; 1]>::try_from(documents) else {
+        bail!("expected one document, a KubeProxyConfiguration")
+    };
     for (field, expected) in HEADER {
         let value = fields.remove(field).unwrap_or_default();
         let matches = value.as_str().is_some_and(|text| text.trim().eq_ignore_ascii_case(expected));

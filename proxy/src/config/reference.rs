@@ -32,8 +32,10 @@ fn conditions(setting: &Setting) -> String {
 }
 
 fn reference() -> Result<String, std::fmt::Error> {
-    let mut working = "\n## Reference\n\n| Flag | Field | Default | Meaning |\n|---|---|---|---|\n".to_owned();
-    let mut idle = "\n## Accepted, with no effect\n\n| Flag | Field | Reason |\n|---|---|---|\n".to_owned();
+    let mut working =
+        "\n## Reference\n\n| Flag | Field | Default | Meaning |\n|---|---|---|---|\n".to_owned();
+    let mut idle =
+        "\n## Accepted, with no effect\n\n| Flag | Field | Reason |\n|---|---|---|\n".to_owned();
     for setting in TABLE.iter().unique_by(|setting| setting.flag.or(setting.field)) {
         let (names, default, help) = (names(setting), code(setting.default), setting.help);
         match setting.effect {

@@ -229,14 +229,23 @@ value!(
     Duration,
     "DURATION",
     "a duration such as 0, 250ms, 30s or 1h30m",
-    |text| match text {
-        "0" => Some(Duration::ZERO),
-        _ => Duration::try_from(text.parse::<jiff::SignedDuration>().ok()?)
-            .ok()
-            .filter(|duration| *duration <= LONGEST),
-    },
+    parse_go_duration,
     |duration| go_duration(*duration).into()
 );
+
+/// Go adds up any terms in any order, where jiff takes a fraction only in the last.
+fn parse_go_duration(text: &str) -> Option<Duration> {
+    if text == "0" || !text.contains(|it: char| it.is_ascii_digit()) {
+        return (text == "0").then_some(Duration::ZERO);
+    }
+    let terms =
+        text.as_bytes().chunk_by(|a, b| !(a.is_ascii_alphabetic() && b"0123456789.".contains(b)));
+    let terms = terms.map(|term| {
+        let term = format!("0{}", str::from_utf8(term).ok()?);
+        Duration::try_from(term.parse::<jiff::SignedDuration>().ok()?).ok()
+    });
+    terms.reduce(|sum, term| sum?.checked_add(term?))?.filter(|sum| *sum <= LONGEST)
+}
 
 fn go_duration(duration: Duration) -> String {
     let whole = duration.as_secs();

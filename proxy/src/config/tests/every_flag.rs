@@ -61,7 +61,10 @@ fn the_tables_defaults_are_those_that_other_tests_assume() {
     let settings = from_flags(&["--hostname-override=a"]).unwrap().settings;
     let policy = Policy { localhost_node_ports: true, ..Policy::default() };
     let node_name = "a".into();
-    assert_eq!(settings, Settings { node_name, policy, oom_score_adj: -999, ..Settings::default() });
+    assert_eq!(
+        settings,
+        Settings { node_name, policy, oom_score_adj: -999, ..Settings::default() }
+    );
 }
 
 #[test]
@@ -115,9 +118,9 @@ fn each_refuses_nonsense_by_name_and_says_what_it_takes() {
         let refusal = from_flags(&[format!("--{flag}=no such")]);
         assert_refused(refusal, &[&format!("--{flag}"), "no such", &allowed]);
         for field in flags::rows(flag).filter_map(|row| row.field) {
-            let nested = field.rsplit('.').fold("no such".into(), |inner: String, name| {
-                format!("{{{name}: {inner}}}")
-            });
+            let nested = field
+                .rsplit('.')
+                .fold("no such".into(), |inner: String, name| format!("{{{name}: {inner}}}"));
             let fields = &nested[1..nested.len() - 1];
             assert_refused(from_fields(fields, &[]), &[field, "no such", &allowed]);
         }

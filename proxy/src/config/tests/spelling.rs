@@ -20,12 +20,23 @@ fn gos_spellings_mean_the_same() {
         &["--masquerade-all", "--masquerade-all=true", "--masquerade-all=1", "--masquerade_all=T"],
         &["--iptables-localhost-nodeports=false", "--iptables-localhost-nodeports=0"],
         &["--oom-score-adj=-5", "--oom-score-adj -5"],
-        &["--iptables-sync-period=1h0m0s", "--iptables-sync-period=60m", "--iptables-sync-period=0.5h30m"],
-        &["--nodeport-addresses=10.0.0.0/8,primary", "--nodeport-addresses=10.1.2.3/8 --nodeport-addresses=Primary"],
+        &[
+            "--iptables-sync-period=1h0m0s",
+            "--iptables-sync-period=60m",
+            "--iptables-sync-period=0.5h30m",
+        ],
+        &[
+            "--nodeport-addresses=10.0.0.0/8,primary",
+            "--nodeport-addresses=10.1.2.3/8 --nodeport-addresses=Primary",
+        ],
         &["--healthz-bind-address=0.0.0.0:81", "--healthz-port=81"],
         &["--metrics-bind-address=[::]:10249", "--metrics-bind-address=::"],
         &["--healthz-bind-address=", "--healthz-bind-address ", "--healthz-port=0"],
-        &["--hostname-override=node_a", "--hostname_override Node_A", " --hostname-override node_a "],
+        &[
+            "--hostname-override=node_a",
+            "--hostname_override Node_A",
+            " --hostname-override node_a ",
+        ],
     ] {
         let first = settings(spellings[0]);
         assert_ne!(first, settings(""), "{spellings:?}");
@@ -38,9 +49,14 @@ fn gos_spellings_mean_the_same() {
 #[test]
 fn gos_durations_are_read() {
     let day = 86_400_000_000;
-    for (text, micros) in
-        [("0", 0), ("1.5s", 1_500_000), ("300ms", 300_000), ("2us", 2), ("2µs", 2), ("48h0m0s", 2 * day)]
-    {
+    for (text, micros) in [
+        ("0", 0),
+        ("1.5s", 1_500_000),
+        ("300ms", 300_000),
+        ("2us", 2),
+        ("2µs", 2),
+        ("48h0m0s", 2 * day),
+    ] {
         assert_eq!(Duration::parse(text), Some(Duration::from_micros(micros)), "{text}");
     }
 }
@@ -59,6 +75,7 @@ fn wrong_values_are_refused() {
         ("--iptables-masquerade-bit", "32"),
         ("--iptables-sync-period", "0s"),
         ("--iptables-sync-period", "30"),
+        ("--conntrack-udp-timeout", "s"),
         ("--iptables-sync-period", "9999999999h"),
         ("--iptables-min-sync-period", "31s"),
         ("--conntrack-udp-timeout", "-1s"),

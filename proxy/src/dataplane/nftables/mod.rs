@@ -6,6 +6,7 @@
 mod compile;
 mod edit;
 mod layout;
+mod metrics;
 mod model;
 mod render;
 mod tables;
@@ -20,6 +21,7 @@ use anyhow::Result;
 use self::compile::Compiled;
 use self::edit::{Edit, Edits};
 use self::layout::Contents;
+use self::metrics::{FAILURES, counted};
 use self::tables::Tables;
 use self::wire::{Kernel, Transaction};
 use super::{Dataplane, Drift, leftovers, xtables};
@@ -49,11 +51,11 @@ pub(crate) fn open(settings: &DataplaneSettings) -> Result<Box<dyn Dataplane>> {
 impl Dataplane for Nftables {
     fn reconcile(&mut self, plan: &Plan) -> Result<()> {
         self.forward.reconcile(plan)?;
-        self.tables.reconcile(plan)
+        counted(&FAILURES.sync, plan, self.tables.reconcile(plan))
     }
 
     fn apply(&mut self, change: &Change, plan: &Plan) -> Result<()> {
-        self.tables.apply(change, plan)?;
+        counted(&FAILURES.sync, plan, self.tables.apply(change, plan))?;
         self.forward.apply(change, plan)
     }
 
@@ -63,8 +65,8 @@ impl Dataplane for Nftables {
         Ok(drift)
     }
 
-    fn take_over(&mut self, _plan: &Plan) -> Result<()> {
-        leftovers::take_over(Mode::Nftables, None, &self.settings)
+    fn take_over(&mut self, plan: &Plan) -> Result<()> {
+        counted(&FAILURES.cleanup, plan, leftovers::take_over(Mode::Nftables, None, &self.settings))
     }
 }
 

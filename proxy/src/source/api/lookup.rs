@@ -43,7 +43,7 @@ impl Api {
     }
 
     async fn check_access(&self) -> Result<Access> {
-        let reviews = kube::Api::<SelfSubjectAccessReview>::all(self.client.clone());
+        let reviews = kube::Api::<SelfSubjectAccessReview>::all(self.client());
         let mut lacking = Vec::new();
         for (verb, group, resource) in RIGHTS {
             let resource_attributes = Some(ResourceAttributes {

@@ -5,6 +5,7 @@ mod lookup;
 mod watch;
 
 use std::convert::Infallible;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -23,7 +24,8 @@ const COMMAND_PATIENCE: Duration = Duration::from_secs(15);
 
 #[derive(Clone)]
 pub(crate) struct Api {
-    client: kube::Client,
+    config: kube::Config,
+    client: Mutex<kube::Client>,
     /// The server's name and port.
     host: String,
     node_name: SmolStr,
@@ -63,12 +65,25 @@ impl Api {
         config.connect_timeout = Some(Duration::from_secs(10));
         let url = &config.cluster_url;
         let host = format!("{}:{}", url.host().unwrap_or_default(), url.port_u16().unwrap_or(443));
-        let client = kube::Client::try_from(config).context("cannot make an API client")?;
-        Ok(Api { client, host, node_name: node_name.clone(), json_only: settings.json_only })
+        let client = kube::Client::try_from(config.clone()).context("cannot make an API client")?;
+        Ok(Api {
+            config,
+            client: client.into(),
+            host,
+            node_name: node_name.clone(),
+            json_only: settings.json_only,
+        })
     }
 
     pub(crate) fn client(&self) -> kube::Client {
-        self.client.clone()
+        self.client.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// A client reads its token's file only once a minute, and a new client at once.
+    fn read_credentials_again(&self) {
+        if let Ok(client) = kube::Client::try_from(self.config.clone()) {
+            *self.client.lock().unwrap_or_else(PoisonError::into_inner) = client;
+        }
     }
 
     /// With the Services that are not ours too, since a command may have to say why they are not.

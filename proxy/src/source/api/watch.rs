@@ -181,7 +181,8 @@ impl<'a> Collection<'a> {
             .headers_mut()
             .insert(USER_AGENT, concat!("shunt/", env!("CARGO_PKG_VERSION")).try_into()?);
         let sent = Instant::now();
-        let response = timeout(self.patience, self.api.client.send(request.map(Into::into))).await;
+        let response =
+            timeout(self.patience, self.api.client().send(request.map(Into::into))).await;
         let status = response.iter().flatten().map(http::Response::status).next();
         crate::metrics::record_get(&self.api.host, status, sent.elapsed());
         let (head, body) = response.map_err(|_| Silence(self.patience))??.into_parts();
@@ -191,6 +192,9 @@ impl<'a> Collection<'a> {
             Body::new(body.into_data_stream().err_into().boxed(), is_protobuf, self.patience);
         if head.status.is_success() {
             return Ok(body);
+        }
+        if head.status == http::StatusCode::UNAUTHORIZED {
+            self.api.read_credentials_again();
         }
         let seconds = header(RETRY_AFTER).and_then(|it| it.parse().ok());
         let refusal = Refusal {

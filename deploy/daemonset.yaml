@@ -1,0 +1,73 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: shunt
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: shunt
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: shunt
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: shunt
+    spec:
+      serviceAccountName: shunt
+      hostNetwork: true
+      priorityClassName: system-node-critical
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      containers:
+        - name: shunt
+          image: shunt
+          command:
+            - /usr/local/bin/shunt
+            - --config=/etc/shunt/config.conf
+            - --hostname-override=$(NODE_NAME)
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: { fieldPath: spec.nodeName }
+            - name: KUBERNETES_SERVICE_HOST
+              valueFrom:
+                configMapKeyRef: { name: shunt, key: apiServerHost }
+            - name: KUBERNETES_SERVICE_PORT
+              valueFrom:
+                configMapKeyRef: { name: shunt, key: apiServerPort }
+          securityContext:
+            # To write sysctls, load modules and attach eBPF programs.
+            privileged: true
+          resources:
+            requests: { cpu: 50m, memory: 32Mi }
+          livenessProbe:
+            httpGet: { path: /livez, port: 10256 }
+            timeoutSeconds: 5
+          # A rollout moves on only when this node's rules are in place.
+          readinessProbe:
+            httpGet: { path: /healthz, port: 10256 }
+            periodSeconds: 2
+            timeoutSeconds: 2
+          volumeMounts:
+            - { name: config, mountPath: /etc/shunt, readOnly: true }
+            - { name: control, mountPath: /run/shunt }
+            - { name: xtables-lock, mountPath: /run/xtables.lock }
+            - { name: modules, mountPath: /lib/modules, readOnly: true }
+            - { name: bpffs, mountPath: /sys/fs/bpf, mountPropagation: HostToContainer }
+            - { name: cgroup, mountPath: /sys/fs/cgroup, readOnly: true }
+      volumes:
+        - name: config
+          configMap: { name: shunt }
+        - name: control
+          hostPath: { path: /run/shunt, type: DirectoryOrCreate }
+        - name: xtables-lock
+          hostPath: { path: /run/xtables.lock, type: FileOrCreate }
+        - name: modules
+          hostPath: { path: /lib/modules }
+        - name: bpffs
+          hostPath: { path: /sys/fs/bpf }
+        - name: cgroup
+          hostPath: { path: /sys/fs/cgroup }
