@@ -90,7 +90,7 @@ fn each_proxy_reads_the_config_that_the_other_writes(lab: &Lab) -> Result<()> {
         "--ipvs-min-sync-period=1.5s",
         "--ipvs-exclude-cidrs=192.0.2.0/24",
         "--cluster-cidr=10.0.0.0/8,fd00::/48",
-        "--metrics-bind-address=0.0.0.0",
+        "--metrics-bind-address=[::]:9000",
         "--conntrack-max-per-core=0",
         "--masquerade-all",
     ];

@@ -24,7 +24,7 @@ pub(super) struct Found {
 }
 
 pub(super) fn read(text: &str, config: &mut Config) -> Result<Found> {
-    let documents =
+    let documents: Vec<Json> =
         serde_saphyr::from_str_multiple_with_options(text, crate::files::yaml_options())?;
     let Ok([Json::Object(mut fields)]) = <[Json; 1]>::try_from(documents) else {
         bail!("expected one document, a KubeProxyConfiguration")

@@ -126,7 +126,7 @@ fn doubling() -> Histogram {
 }
 
 fn up_to_five_minutes() -> Histogram {
-    let spans = [(0.25, 0.25, 2), (1.0, 1.0, 59), (60.0, 5.0, 12), (120.0, 30.0, 7)];
+    let spans = [(0.0, 0.25, 3), (1.0, 1.0, 59), (60.0, 5.0, 12), (120.0, 30.0, 7)];
     Histogram::new(spans.into_iter().flat_map(|(first, step, n)| linear_buckets(first, step, n)))
 }
 

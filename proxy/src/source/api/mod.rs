@@ -5,7 +5,7 @@ mod lookup;
 mod watch;
 
 use std::convert::Infallible;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -25,7 +25,7 @@ const COMMAND_PATIENCE: Duration = Duration::from_secs(15);
 #[derive(Clone)]
 pub(crate) struct Api {
     config: kube::Config,
-    client: Mutex<kube::Client>,
+    client: Arc<Mutex<kube::Client>>,
     /// The server's name and port.
     host: String,
     node_name: SmolStr,
@@ -68,7 +68,7 @@ impl Api {
         let client = kube::Client::try_from(config.clone()).context("cannot make an API client")?;
         Ok(Api {
             config,
-            client: client.into(),
+            client: Arc::new(client.into()),
             host,
             node_name: node_name.clone(),
             json_only: settings.json_only,
@@ -150,5 +150,5 @@ impl Api {
 }
 
 fn only(nodes: Pending<Node>) -> Option<Node> {
-    nodes.objects.into_values().flatten().next().map(std::sync::Arc::unwrap_or_clone)
+    nodes.objects.into_values().flatten().next().map(Arc::unwrap_or_clone)
 }
