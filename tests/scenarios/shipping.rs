@@ -22,7 +22,7 @@ pub fn all() -> Vec<Scenario> {
             ]),
         ]);
     } else if shunt_lab::sandbox::is_entered() {
-        eprintln!("skipped: the scenarios that run the image, which `cargo xtask test` builds");
+        eprintln!("skipped: the scenarios that need `cargo xtask image --for-tests`");
     }
     let each = |it: Scenario| it.family(Family::V4).source(Source::Api).unstarted().shunt_only();
     scenarios.into_iter().map(each).collect()

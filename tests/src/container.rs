@@ -51,14 +51,15 @@ pub struct Pod {
 }
 
 impl Pod {
-    /// The image's files, if `cargo xtask test` has unpacked them.
+    /// The image's files, if `cargo xtask image --for-tests` has unpacked them.
     pub fn image() -> Option<PathBuf> {
         Some(Program::Shunt.path().ok()?.with_file_name("image")).filter(|root| root.is_dir())
     }
 
     /// `config` is the data of the one ConfigMap that the pod uses.
     pub fn start(lab: &Lab, daemon_set: &Value, config: &Value, token: &str) -> Result<Pod> {
-        let image = Pod::image().context("the image is missing; `cargo xtask test` builds it")?;
+        let image =
+            Pod::image().context("the image is missing; run `cargo xtask image --for-tests`")?;
         let spec: PodSpec = serde_json::from_value(daemon_set["spec"]["template"]["spec"].clone())?;
         let container = spec.containers.first().context("no container")?;
         let certificate = fs::read_to_string(lab.api()?.certificate())?;

@@ -19,10 +19,16 @@ pub struct Options {
     /// The binary to pack [default: a release build]
     #[arg(long, value_parser = |path: &str| std::path::absolute(path))]
     binary: Option<PathBuf>,
+    /// Only unpack the debug binary's image for the scenarios, as `cargo xtask test` does
+    #[arg(long, exclusive = true)]
+    for_tests: bool,
 }
 
 pub fn run(sh: &Shell, options: Options) -> Result<()> {
     setup::require_privileges("building the image")?;
+    if options.for_tests {
+        return unpack_for_tests(sh);
+    }
     let binary = match options.binary {
         Some(binary) => binary,
         None => {

@@ -45,9 +45,7 @@ pub(super) fn create() -> bool {
             let _exists_already = send(NEW_COUNTER, NLM_F_CREATE, name);
             packets(name).is_some()
         });
-    if usable {
-        export();
-    }
+    export();
     usable
 }
 
