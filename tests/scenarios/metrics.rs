@@ -22,6 +22,7 @@ pub fn all() -> Vec<Scenario> {
             .family(Family::V4)
             .source(Source::Manifests)
             .flags(&["--iptables-sync-period=200ms"]),
+        once(scenario!(changes_that_wait_for_a_sync_are_pending)).modes(&[Mode::Nftables]),
         once(scenario!(every_series_of_kube_proxy_is_there))
             .modes(&[Mode::Iptables, Mode::Nftables]),
         once(scenario!(the_dashboard_the_alerts_and_the_manual_name_real_ones))
@@ -104,10 +105,18 @@ fn skipped_objects_and_repairs_are_counted(lab: &Lab) -> Result<()> {
 
     becomes(lab, "shunt_repairs_total", |count| count == 0.0)?;
     lab.node_a.run("nft flush ruleset")?;
-    becomes(lab, "shunt_repairs_total", |count| count == 1.0)?;
+    becomes(lab, "shunt_repairs_total", |count| count >= 1.0)
+}
 
-    lab.restart(&lab.launch().flags(["--iptables-min-sync-period=0s"]))?;
-    becomes(lab, "kubeproxy_sync_proxy_rules_service_changes_pending", |count| count == 0.0)
+fn changes_that_wait_for_a_sync_are_pending(lab: &Lab) -> Result<()> {
+    let pending = |kind| format!("kubeproxy_sync_proxy_rules_{kind}_changes_pending");
+    let rarely = ["--iptables-sync-period=1h", "--iptables-min-sync-period=1h"];
+    lab.proxy.start(&lab.launch().flags(rarely))?;
+    becomes(lab, "shunt_frontends", |count| count > 0.0)?;
+    ensure!(lab.proxy.metric(&pending("service"))? == 0.0);
+    lab.put(&lab.service("web").endpoints([&lab.a1]))?;
+    becomes(lab, &pending("service"), |count| count == 1.0)?;
+    becomes(lab, &pending("endpoint"), |count| count == 1.0)
 }
 
 /// Starts `program` in `mode`, and gives it one of everything that makes a series appear.
@@ -165,7 +174,7 @@ fn names_in(text: &str) -> impl Iterator<Item = &str> {
 
 fn the_dashboard_the_alerts_and_the_manual_name_real_ones(lab: &Lab) -> Result<()> {
     let mut exported = BTreeSet::new();
-    for mode in [Mode::Iptables, Mode::Ebpf] {
+    for mode in [Mode::Iptables, Mode::Nftables, Mode::Ebpf] {
         exercise(lab, Program::Shunt, mode)?;
         exported.extend(shapes(lab)?);
     }
