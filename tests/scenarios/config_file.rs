@@ -94,7 +94,8 @@ fn an_invalid_change_is_reported_and_ignored(lab: &Lab) -> Result<()> {
     volume.publish(&json!({ "conf": config("nftables", true) }))?;
     eventually(|| {
         let shown = lab.proxy.inquire("/configz")?.json()?;
-        Ok(ensure!(shown["kubeproxy.config.k8s.io"]["nftables"]["masqueradeAll"] == true))
+        ensure!(shown["kubeproxy.config.k8s.io"]["nftables"]["masqueradeAll"] == true);
+        Ok(())
     })?;
     ensure!(lab.proxy.logged(&["warp"])?.len() == 1);
     Ok(())

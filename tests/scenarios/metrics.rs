@@ -43,7 +43,8 @@ fn triggered(service: &Service, time: Timestamp) -> Vec<Value> {
 fn becomes(lab: &Lab, selector: &str, holds: impl Fn(f64) -> bool) -> Result<()> {
     eventually(|| {
         let value = lab.proxy.metric(selector)?;
-        Ok(ensure!(holds(value), "{selector} is {value}"))
+        ensure!(holds(value), "{selector} is {value}");
+        Ok(())
     })
 }
 
@@ -157,11 +158,8 @@ fn every_series_of_kube_proxy_is_there(lab: &Lab) -> Result<()> {
     exercise(lab, Program::Shunt, lab.mode())?;
     eventually(|| {
         let ours = shapes(lab)?;
-        Ok(ensure!(
-            theirs.is_subset(&ours),
-            "shunt lacks:\n{}",
-            theirs.difference(&ours).join("\n")
-        ))
+        ensure!(theirs.is_subset(&ours), "shunt lacks:\n{}", theirs.difference(&ours).join("\n"));
+        Ok(())
     })
 }
 

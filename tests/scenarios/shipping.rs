@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use http::Method;
 use serde_json::{Value, json};
-use shunt_lab::{Family, Lab, Mode, Network, Pod, Scenario, Source, eventually, scenario};
+use shunt_lab::{Family, Lab, Mode, Network, Pod, Scenario, Source, scenario};
 
 const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy");
 
@@ -108,7 +108,7 @@ fn our_daemon_set_runs_on_its_own_account_and_follows_its_token(lab: &Lab) -> Re
     pod.rotate_token(&tokens[1])?;
     carries_traffic(lab)?;
     ensure!((probe("livenessProbe")?, probe("readinessProbe")?) == (200, 200));
-    eventually(|| Ok(ensure!(active_layers(lab)? == [1.0, 1.0])))?;
+    ensure!(active_layers(lab)? == [1.0, 1.0], "{:?}", active_layers(lab));
     let log = lab.proxy.log();
     ensure!(!log.contains("forbidden") && !tokens.iter().any(|token| log.contains(token)));
     Ok(())

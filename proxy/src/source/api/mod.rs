@@ -24,7 +24,7 @@ const COMMAND_PATIENCE: Duration = Duration::from_secs(15);
 
 #[derive(Clone)]
 pub(crate) struct Api {
-    config: kube::Config,
+    config: Arc<kube::Config>,
     client: Arc<Mutex<kube::Client>>,
     /// The server's name and port.
     host: String,
@@ -67,7 +67,7 @@ impl Api {
         let host = format!("{}:{}", url.host().unwrap_or_default(), url.port_u16().unwrap_or(443));
         let client = kube::Client::try_from(config.clone()).context("cannot make an API client")?;
         Ok(Api {
-            config,
+            config: Arc::new(config),
             client: Arc::new(client.into()),
             host,
             node_name: node_name.clone(),
@@ -81,7 +81,7 @@ impl Api {
 
     /// A client reads its token's file only once a minute, and a new client at once.
     fn read_credentials_again(&self) {
-        if let Ok(client) = kube::Client::try_from(self.config.clone()) {
+        if let Ok(client) = kube::Client::try_from(kube::Config::clone(&self.config)) {
             *self.client.lock().unwrap_or_else(PoisonError::into_inner) = client;
         }
     }
