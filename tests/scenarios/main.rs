@@ -3,11 +3,11 @@
 mod affinity;
 mod bad_input;
 mod cluster_ip;
+mod command_line;
 mod commands;
+mod config_file;
 mod differential;
 mod doctor;
-mod command_line;
-mod config_file;
 mod endpoints;
 mod families;
 mod fast_path_flows;

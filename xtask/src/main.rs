@@ -3,8 +3,8 @@
 mod bench;
 mod demo;
 mod ebpf;
-mod long;
 mod image;
+mod long;
 mod setup;
 mod test;
 #[path = "../../tests/src/tools.rs"]
