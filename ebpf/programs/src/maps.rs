@@ -5,11 +5,14 @@
 
 #![allow(non_upper_case_globals, reason = "a static's name is the map's name in the kernel")]
 
+use aya_ebpf::bindings::bpf_map_type::BPF_MAP_TYPE_HASH;
 use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_SK_STORAGE_GET_F_CREATE};
 use aya_ebpf::btf_maps::{
     Array, ArrayOfMaps, HashMap, LruHashMap, PerCpuArray, RingBuf, SkStorage,
 };
-use aya_ebpf::helpers::generated::{bpf_ringbuf_output, bpf_sk_storage_get};
+use aya_ebpf::helpers::generated::{
+    bpf_map_delete_elem, bpf_map_lookup_elem, bpf_ringbuf_output, bpf_sk_storage_get,
+};
 use aya_ebpf::macros::btf_map;
 use core::ptr;
 use shunt_maps::{Control, Cpu, Endpoint, Flow, Link, Slot, SlotKey, Tuple};
@@ -20,8 +23,37 @@ use crate::socket::{Client, ClientKey, Connection};
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 pub const HEAT_CELLS: usize = 1 << 18;
 
-/// A table that the proxy replaces with a larger one as it fills.
-type Growing<K, V> = ArrayOfMaps<HashMap<K, V, 1, ON_DEMAND>, 1>;
+/// Holds a table that the proxy replaces with a larger one as it fills.
+type Growing<const KEY: usize, const VALUE: usize> = ArrayOfMaps<Table<KEY, VALUE>, 1>;
+
+/// A hash table declared by sizes, as the proxy creates them. Had it types, Linux 6.1 would
+/// accept only tables with types in its place.
+#[repr(C)]
+struct Table<const KEY: usize, const VALUE: usize> {
+    r#type: *const [i32; BPF_MAP_TYPE_HASH as usize],
+    key_size: *const [i32; KEY],
+    value_size: *const [i32; VALUE],
+    max_entries: *const [i32; 1],
+    map_flags: *const [i32; ON_DEMAND],
+}
+
+impl<const KEY: usize, const VALUE: usize> Table<KEY, VALUE> {
+    #[inline(always)]
+    fn get<K, V>(&self, key: &K) -> Option<&'static mut V> {
+        const { assert!(size_of::<K>() == KEY && size_of::<V>() == VALUE) };
+        // SAFETY: the key has the table's size.
+        let found =
+            unsafe { bpf_map_lookup_elem(ptr::from_ref(self) as _, ptr::from_ref(key).cast()) };
+        value(Some(found.cast()))
+    }
+
+    #[inline(always)]
+    fn remove<K>(&self, key: &K) {
+        const { assert!(size_of::<K>() == KEY) };
+        // SAFETY: the key has the table's size.
+        unsafe { bpf_map_delete_elem(ptr::from_ref(self) as _, ptr::from_ref(key).cast()) };
+    }
+}
 
 #[btf_map]
 static shunt_control: Array<Control, 1> = Array::new();
@@ -30,9 +62,10 @@ static shunt_cpus: PerCpuArray<Cpu, 1> = PerCpuArray::new();
 #[btf_map]
 static shunt_links: HashMap<u32, Link, 16384, ON_DEMAND> = HashMap::new();
 #[btf_map]
-static shunt_services: Growing<SlotKey, Slot> = ArrayOfMaps::new();
+static shunt_services: Growing<{ size_of::<SlotKey>() }, { size_of::<Slot>() }> =
+    ArrayOfMaps::new();
 #[btf_map]
-static shunt_flows: Growing<Tuple, Flow> = ArrayOfMaps::new();
+static shunt_flows: Growing<{ size_of::<Tuple>() }, { size_of::<Flow>() }> = ArrayOfMaps::new();
 #[btf_map]
 static shunt_heat: Array<[Heat; 4], { HEAT_CELLS / 4 }> = Array::new();
 #[btf_map]
@@ -72,7 +105,7 @@ pub fn link(index: u32) -> Option<Link> {
 
 #[inline(always)]
 pub fn slot(frontend: Endpoint, slot: u32) -> Option<&'static Slot> {
-    value(shunt_services.get_value_ptr_mut(0, &SlotKey { frontend, slot })).map(|slot| &*slot)
+    shunt_services.get(0)?.get(&SlotKey { frontend, slot }).map(|slot| &*slot)
 }
 
 /// Errs toward yes: any address with a NodePort's number passes.
@@ -84,14 +117,13 @@ pub fn may_be_frontend(target: Endpoint) -> bool {
 
 #[inline(always)]
 pub fn flow(tuple: &Tuple) -> Option<&'static mut Flow> {
-    value(shunt_flows.get_value_ptr_mut(0, tuple))
+    shunt_flows.get(0)?.get(tuple)
 }
 
 #[inline(always)]
 pub fn forget_flow(tuple: &Tuple) {
     if let Some(flows) = shunt_flows.get(0) {
-        // The other direction's CPU may have been first.
-        let _ = flows.remove(tuple);
+        flows.remove(tuple);
     }
 }
 

@@ -7,6 +7,8 @@ use aya::maps::Map;
 use aya::programs::Program;
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use bytemuck::Pod;
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::chroot;
 
 use super::pins::Pins;
 use super::sys::Table;
@@ -22,12 +24,26 @@ pub(super) const SERVICES: &str = "shunt_services";
 /// The maps that the next start needs. The rest hold only what the programs learn again at once.
 pub(super) const PINNED: [&str; 6] = [CONTROL, CPUS, FLOWS, LINKS, SERVICES, "shunt_sockets"];
 
+/// A new loader parses the kernel's BTF if it can find it, which the programs have no use for and
+/// which takes more memory than all the rest of shunt. So it is made on a thread with another root.
+fn loader<'a>() -> EbpfLoader<'a> {
+    let made = std::thread::scope(|scope| {
+        let thread = scope.spawn(|| {
+            // Without the privilege, it only costs that memory.
+            let _ = unshare(CloneFlags::CLONE_FS).and_then(|()| chroot("/proc"));
+            EbpfLoader::new()
+        });
+        thread.join()
+    });
+    made.unwrap_or_default()
+}
+
 pub(super) struct Object(Ebpf);
 
 impl Object {
     /// Creates the maps, or adopts the pinned ones.
     pub(super) fn open(bytes: &[u8], pins: Option<&Pins>) -> Result<Object> {
-        let mut loader = EbpfLoader::new();
+        let mut loader = loader();
         loader.btf(None).verifier_log_level(VerifierLogLevel::DEBUG);
         for (name, pins) in itertools::iproduct!(PINNED, pins) {
             loader.map_pin_path(name, pins.path(name));
