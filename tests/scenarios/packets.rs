@@ -21,11 +21,15 @@ pub fn all() -> Vec<Scenario> {
         scenario!(path_mtu_discovery_works_toward_the_client),
         scenario!(a_reply_outside_the_window_does_not_reset_the_connection).kube_proxy_fails(
             &[Mode::Nftables],
-            "a stray segment never reaches the client untranslated, in any mode",
+            "conntrack is made liberal, so a stray segment is translated like any other",
         ),
+        scenario!(strict_window_tracking_drops_the_stray_reply_in_iptables_mode)
+            .flags(&["--conntrack-tcp-strict"])
+            .modes(&Mode::IPTABLES)
+            .shunt_only(),
         scenario!(asymmetric_routes_keep_working).kube_proxy_fails(
             &Mode::IPTABLES,
-            "packets that conntrack finds invalid are not dropped wholesale",
+            "conntrack is made liberal, so invalid packets need not be dropped",
         ),
     ]
 }
@@ -140,12 +144,12 @@ fn path_mtu_discovery_works_toward_the_backend(lab: &Lab) -> Result<()> {
     let web = lab.service("web").type_node_port().endpoints([&lab.b1]);
     lab.apply(&web)?;
     // The pod first: once the node has learnt the MTU, it answers in the gateway's place.
-    for client in [&lab.pod, &lab.outside, &lab.node_a] {
+    for client in [&lab.pod, &lab.outside] {
         for target in web.frontends(&lab.node_a) {
             client.tcp(target).open_warm()?.0.transfer(200_000, 0)?;
         }
     }
-    Ok(())
+    lab.node_a.tcp(web.cluster_ip()).open_warm()?.0.transfer(200_000, 0).map(drop)
 }
 
 fn path_mtu_discovery_works_toward_the_client(lab: &Lab) -> Result<()> {
@@ -181,6 +185,11 @@ fn a_reply_outside_the_window_does_not_reset_the_connection(lab: &Lab) -> Result
         flow.warm_up()?;
     }
     Ok(())
+}
+
+fn strict_window_tracking_drops_the_stray_reply_in_iptables_mode(lab: &Lab) -> Result<()> {
+    ensure!(lab.node_a.sysctl("net/netfilter/nf_conntrack_tcp_be_liberal")? == "0");
+    a_reply_outside_the_window_does_not_reset_the_connection(lab)
 }
 
 /// What the client will send next, and what it has acknowledged, from its next request.

@@ -33,6 +33,7 @@ impl Config {
                 tcp_established_timeout: self.conntrack_tcp_established,
                 tcp_close_wait_timeout: self.conntrack_tcp_close_wait,
                 tcp_be_liberal: self.conntrack_tcp_be_liberal,
+                tcp_strict: self.conntrack_tcp_strict,
                 udp_timeout: self.conntrack_udp,
                 udp_stream_timeout: self.conntrack_udp_stream,
             },

@@ -184,6 +184,8 @@ pub(crate) struct ConntrackSettings {
     pub tcp_established_timeout: Duration,
     pub tcp_close_wait_timeout: Duration,
     pub tcp_be_liberal: bool,
+    /// Do not turn liberal unasked.
+    pub tcp_strict: bool,
     pub udp_timeout: Duration,
     pub udp_stream_timeout: Duration,
 }
@@ -196,6 +198,7 @@ impl Default for ConntrackSettings {
             tcp_established_timeout: Duration::from_secs(24 * 3600),
             tcp_close_wait_timeout: Duration::from_secs(3600),
             tcp_be_liberal: false,
+            tcp_strict: false,
             udp_timeout: Duration::ZERO,
             udp_stream_timeout: Duration::ZERO,
         }

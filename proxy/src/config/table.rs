@@ -139,9 +139,15 @@ table! {
     /// How long conntrack remembers a TCP connection in CLOSE_WAIT. Zero keeps the kernel's value.
     conntrack_tcp_close_wait: Duration = "1h0m0s",
         both("conntrack-tcp-timeout-close-wait", "conntrack.tcpCloseWaitTimeout").literal_zero();
-    /// Have conntrack accept TCP packets outside the window.
+    /// Have conntrack accept TCP packets outside the window, and exit if that cannot be set.
+    /// Without it, shunt sets it where it can.
     conntrack_tcp_be_liberal: bool = "false",
         both("conntrack-tcp-be-liberal", "conntrack.tcpBeLiberal");
+    /// Keep the kernel's choice about TCP packets outside the window. If it rejects them, one can
+    /// reset its connection.
+    conntrack_tcp_strict: bool = "false",
+        both("conntrack-tcp-strict", "shunt.conntrackTcpStrict").beside_config()
+        .effect(Only("without --conntrack-tcp-be-liberal", |c| !c.conntrack_tcp_be_liberal));
     /// How long conntrack remembers an unanswered UDP flow. Zero keeps the kernel's value.
     conntrack_udp: Duration = "0s", both("conntrack-udp-timeout", "conntrack.udpTimeout");
     /// How long conntrack remembers an answered UDP flow. Zero keeps the kernel's value.

@@ -49,7 +49,15 @@ fn tune_conntrack_under(root: &Path, settings: &ConntrackSettings, cores: u64) -
         ("udp_timeout_stream", settings.udp_stream_timeout.as_secs()),
     ];
     let mut wanted = wanted.into_iter().filter(|(_, value)| *value > 0);
-    wanted.try_for_each(|(name, value)| sysctl::ensure(&named(name), value))
+    wanted.try_for_each(|(name, value)| sysctl::ensure(&named(name), value))?;
+    // A reply that conntrack finds invalid keeps the backend's address, and the client answers it
+    // with a reset. Dropping invalid packets instead would break asymmetric routes.
+    if !settings.tcp_strict
+        && let Err(error) = sysctl::ensure(&named("tcp_be_liberal"), 1)
+    {
+        tracing::warn!("{error:#}; a TCP packet outside the window may reset its connection");
+    }
+    Ok(())
 }
 
 fn raise(name: &str, least: u64) -> Result<()> {
@@ -100,8 +108,14 @@ mod tests {
     fn the_limit_follows_the_cores_between_a_floor_and_a_ceiling() {
         for (cores, limit) in [(1, 131_072), (8, 262_144), (256, 1_048_576)] {
             let values = tuned(ConntrackSettings::default(), cores, 7);
-            assert_eq!(values, [limit, 86_400, 3600, 7, 7, 7, limit / 4]);
+            assert_eq!(values, [limit, 86_400, 3600, 1, 7, 7, limit / 4]);
         }
+    }
+
+    #[test]
+    fn strict_keeps_the_kernels_view_of_the_window() {
+        let settings = ConntrackSettings { tcp_strict: true, ..ConntrackSettings::default() };
+        assert_eq!(tuned(settings, 2, 0)[3], 0);
     }
 
     #[test]
