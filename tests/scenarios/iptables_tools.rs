@@ -1,4 +1,5 @@
-//! The iptables tools misbehave. Traffic goes on, and the change arrives once they work again.
+//! The iptables tools misbehave: traffic goes on, and the change arrives once they work again.
+//! Also the metrics that only iptables mode has.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
@@ -20,6 +21,7 @@ pub fn all() -> Vec<Scenario> {
         with_own_path(scenario!(ipv4_services_need_no_ip6tables)),
         with_own_path(scenario!(nftables_mode_needs_no_iptables)).modes(&[Mode::Nftables]),
         scenario!(a_change_waits_for_the_xtables_lock).modes(&[Mode::IptablesLegacy]),
+        with_own_path(scenario!(rules_and_localhost_connections_are_counted)),
     ]
 }
 
@@ -57,11 +59,9 @@ fn survives(lab: &Lab, sabotage: impl Fn(&Path) -> Result<()>, complaint: &str) 
     eventually(|| lab.pod.tcp(web.cluster_ip()).reaches(&[&lab.a2]))?;
     health_becomes(lab, 200)?;
     traffic.finish()?.flawless()?;
-    let metrics = lab.node_a.http_get((Family::V4.loopback(), 10249).into(), "/metrics")?.body;
     let failures =
-        r#"kubeproxy_sync_proxy_rules_iptables_restore_failures_total{ip_family="IPv4"} "#;
-    let count = metrics.lines().find_map(|line| line.strip_prefix(failures));
-    ensure!(count.is_some_and(|count| count != "0"), "{count:?} failures were counted");
+        lab.proxy.metric("kubeproxy_sync_proxy_rules_iptables_restore_failures_total")?;
+    ensure!(failures > 0.0, "no failure was counted");
     Ok(())
 }
 
@@ -109,6 +109,23 @@ fn a_change_waits_for_the_xtables_lock(lab: &Lab) -> Result<()> {
     probe.reaches(&[&lab.a1])?;
     lock.unlock()?;
     eventually(|| probe.reaches(&[&lab.a2])).map(drop)
+}
+
+fn rules_and_localhost_connections_are_counted(lab: &Lab) -> Result<()> {
+    let web = lab.service("web").type_node_port().endpoints([&lab.a1, &lab.b1]);
+    lab.restart(lab.launch())?;
+    lab.apply(&web)?;
+    let localhost = (Family::V4.loopback(), web.node_port(&lab.node_a).port());
+    lab.node_a.tcp(localhost.into()).sample(3)?;
+    lab.outside.tcp(web.node_port(&lab.node_a)).answer()?;
+    let rules = lab.iptables("-t nat -S")?.lines().filter(|line| line.starts_with("-A")).count();
+    eventually(|| {
+        let total = r#"kubeproxy_sync_proxy_rules_iptables_total{ip_family="IPv4",table="nat"}"#;
+        let accepted = "kubeproxy_iptables_localhost_nodeports_accepted_packets_total";
+        let counted = (lab.proxy.metric(total)?, lab.proxy.metric(accepted)?);
+        ensure!(counted == (rules as f64, 3.0), "counted {counted:?} with {rules} rules");
+        Ok(())
+    })
 }
 
 /// Starts the proxy with only these tools and their restores on its PATH, and returns that folder.

@@ -70,17 +70,22 @@ fn has_nfacct_match() -> bool {
         attributes.put(NFTA_COMPAT_REV, &0u32.to_be_bytes());
         attributes.put(NFTA_COMPAT_TYPE, &0u32.to_be_bytes());
     });
-    Socket::open(NETLINK_NETFILTER).and_then(|mut socket| socket.query(&request, |_, _| {})).is_ok()
+    ask(&request).is_some()
 }
 
 fn packets(name: &str) -> Option<u64> {
-    let mut packets = None;
-    let mut socket = Socket::open(NETLINK_NETFILTER).ok()?;
-    let read = socket.query(&request(GET_COUNTER, 0, name), |_, reply| {
-        let value = netlink::attribute(reply.get(HEADER.len()..).unwrap_or_default(), NFACCT_PKTS);
-        packets = value.and_then(<[u8]>::first_chunk).map(|bytes| u64::from_be_bytes(*bytes));
+    let counter = ask(&request(GET_COUNTER, 0, name))?;
+    Some(u64::from_be_bytes(*netlink::attribute(&counter, NFACCT_PKTS)?.first_chunk()?))
+}
+
+/// The attributes of the one reply.
+fn ask(request: &Batch) -> Option<Vec<u8>> {
+    let mut attributes = None;
+    // The kernel flags these replies as the first of many, so the query always ends in an error.
+    let _ = Socket::open(NETLINK_NETFILTER).ok()?.query(request, |_, reply| {
+        attributes = reply.get(HEADER.len()..).map(<[u8]>::to_vec);
     });
-    read.ok().and(packets)
+    attributes
 }
 
 fn send(message: u16, flags: u16, name: &str) -> io::Result<()> {

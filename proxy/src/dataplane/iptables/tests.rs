@@ -221,6 +221,20 @@ fn any_deleted_rule_or_chain_is_found_and_repaired() {
     });
 }
 
+#[test]
+fn a_rule_swapped_for_one_of_equal_size_is_found() {
+    let plan = plan_of([]);
+    for (variant, checks) in [(Variant::Nft, 1), (Variant::Legacy, 20)] {
+        in_new_network(|| {
+            let mut dataplane = started(variant, &plan);
+            assert_eq!(dataplane.drift(&plan).unwrap(), Drift::default());
+            meddle(variant, Family::V4, "nat", "-R KUBE-MARK-MASQ 1 -j MARK --set-xmark 0x1/0x1");
+            assert!((0..checks).any(|_| !dataplane.drift(&plan).unwrap().is_empty()));
+            assert!(!dataplane.drift(&plan).unwrap().is_empty(), "it was found only once");
+        });
+    }
+}
+
 /// Takes the kernel from an empty plan through `plans` and back, a change at a time.
 fn changes_equal_full_syncs(plans: &[Plan]) {
     let empty = plan_of([]);
