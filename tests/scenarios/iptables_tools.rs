@@ -52,12 +52,12 @@ fn survives(lab: &Lab, sabotage: impl Fn(&Path) -> Result<()>, complaint: &str) 
     fs::remove_file(&restore)?;
     sabotage(&restore)?;
     lab.put(&web.endpoints([&lab.a2]))?;
-    health_becomes(lab, 503)?;
+    lab.proxy.health_becomes(503)?;
     lab.proxy.logged(&[complaint])?;
 
     link_tool(&path, "iptables-restore")?;
     eventually(|| lab.pod.tcp(web.cluster_ip()).reaches(&[&lab.a2]))?;
-    health_becomes(lab, 200)?;
+    lab.proxy.health_becomes(200)?;
     traffic.finish()?.flawless()?;
     let failures =
         lab.proxy.metric("kubeproxy_sync_proxy_rules_iptables_restore_failures_total")?;
@@ -71,7 +71,7 @@ fn ipv4_services_need_no_ip6tables(lab: &Lab) -> Result<()> {
     lab.remove(&lab.service("lab-marker-ipv6").families(&[Family::V6]))?;
     let path = start_with(lab, &["iptables"])?;
     eventually(|| lab.pod.tcp(web.cluster_ip()).reaches(&[&lab.a1]))?;
-    health_becomes(lab, 200)?;
+    lab.proxy.health_becomes(200)?;
 
     link_tool(&path, "ip6tables")?;
     link_tool(&path, "ip6tables-restore")?;
@@ -86,7 +86,7 @@ fn nftables_mode_needs_no_iptables(lab: &Lab) -> Result<()> {
     start_with(lab, &[])?;
     lab.apply(&web)?;
     lab.pod.tcp(web.cluster_ip()).reaches(&[&lab.a1])?;
-    health_becomes(lab, 200)?;
+    lab.proxy.health_becomes(200)?;
     let warnings = lab.proxy.logged(&["filter table", "not on PATH"])?;
     ensure!(warnings.len() == 1, "{warnings:#?}");
     Ok(())
@@ -150,12 +150,4 @@ fn link_tool(path: &Path, name: &str) -> Result<()> {
 fn write_script(path: &Path, script: &str) -> Result<()> {
     fs::write(path, format!("#!/bin/sh\n{script}\n"))?;
     Ok(fs::set_permissions(path, fs::Permissions::from_mode(0o755))?)
-}
-
-fn health_becomes(lab: &Lab, wanted: u16) -> Result<()> {
-    eventually(|| {
-        let status = lab.node_a.http_get((Family::V4.loopback(), 10256).into(), "/healthz")?.status;
-        ensure!(status == wanted, "/healthz says {status}");
-        Ok(())
-    })
 }
