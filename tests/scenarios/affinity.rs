@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use shunt_lab::{Lab, Mode, Scenario, scenario};
+use shunt_lab::{Lab, Mode, Network, Protocol, Scenario, scenario};
 
 const LONG: u32 = 3600;
 
@@ -17,6 +17,9 @@ pub fn all() -> Vec<Scenario> {
         scenario!(clients_are_pinned_one_by_one),
         scenario!(pins_survive_other_changes),
         scenario!(a_pin_goes_with_its_endpoint),
+        scenario!(a_returning_endpoint_does_not_take_its_pins_back).modes(&Mode::WITHOUT_IPVS),
+        scenario!(a_pin_tells_two_ports_of_one_pod_apart),
+        scenario!(pinned_packets_have_right_checksums),
         scenario!(turning_affinity_on_and_off_takes_effect),
         scenario!(a_pin_lasts_while_it_is_used_and_then_times_out).modes(&Mode::WITHOUT_IPVS),
         scenario!(esipp_with_affinity_sticks_to_one_local_backend),
@@ -89,6 +92,44 @@ fn a_pin_goes_with_its_endpoint(lab: &Lab) -> Result<()> {
 
     lab.apply(&web.endpoints([&lab.b2]))?;
     probes.iter().try_for_each(|probe| probe.reaches(&[&lab.b2]).map(drop))
+}
+
+fn a_returning_endpoint_does_not_take_its_pins_back(lab: &Lab) -> Result<()> {
+    let web = lab.service("web").affinity(LONG);
+    let probe = lab.outside.tcp(web.cluster_ip());
+    for only in [&lab.a1, &lab.b1] {
+        lab.apply(&web.endpoints([only]))?;
+        probe.reaches(&[only])?;
+    }
+    lab.apply(&web.endpoints([&lab.a1, &lab.b1]))?;
+    probe.reaches(&[&lab.b1]).map(drop)
+}
+
+fn a_pin_tells_two_ports_of_one_pod_apart(lab: &Lab) -> Result<()> {
+    let web = lab.service("web").affinity(LONG).endpoints([&lab.a1]);
+    let to = |port| web.ports(&[(Protocol::Tcp, 80, port)]);
+    let (one, other) = (to(Network::SERVER_PORT), to(Network::SERVER_PORT + 1));
+    lab.apply(&[one.slice("one"), other.slice("other"), one.object()])?;
+    for source in lab.outside_sources(lab.family) {
+        let probe = lab.outside.tcp(web.cluster_ip()).from(source);
+        probe.sample(3)?.on_port(probe.answer()?.port)?;
+    }
+    Ok(())
+}
+
+/// With offload, nobody on a veth computes or verifies a checksum.
+fn pinned_packets_have_right_checksums(lab: &Lab) -> Result<()> {
+    for host in [&lab.outside, &lab.a1, &lab.a2] {
+        host.run("ethtool --offload eth0 rx off tx off")?;
+    }
+    lab.node_a.run("ethtool --offload pod-a1 tx off")?;
+    lab.node_a.run("ethtool --offload pod-a2 tx off")?;
+    let web = lab.service("web").type_node_port().affinity(LONG).endpoints([&lab.a1, &lab.a2]);
+    lab.apply(&web)?;
+    for probe in lab.probes(&lab.clients(), &web.frontends(&lab.node_a)) {
+        probe.sticks_to_one_of(&[&lab.a1, &lab.a2])?;
+    }
+    Ok(())
 }
 
 fn turning_affinity_on_and_off_takes_effect(lab: &Lab) -> Result<()> {

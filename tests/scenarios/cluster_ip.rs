@@ -1,8 +1,10 @@
 //! Cluster IPs: who answers, and which source they see.
 
+use std::net::IpAddr;
+
 use anyhow::{Result, ensure};
 use shunt_lab::Protocol::{Tcp, Udp};
-use shunt_lab::{Lab, Mode, Network, Scenario, scenario};
+use shunt_lab::{Host, Lab, Mode, Network, Scenario, Service, scenario};
 
 pub fn all() -> Vec<Scenario> {
     vec![
@@ -59,7 +61,17 @@ fn a_pod_reaches_itself_by_hairpin(lab: &Lab) -> Result<()> {
 
 fn connections_spread_evenly(lab: &Lab) -> Result<()> {
     let web = lab.service("web").endpoints([&lab.a1, &lab.a2, &lab.b1, &lab.b2]);
-    lab.apply(&web)?;
+    // In nftables mode, addresses that end alike share their rules, whatever their endpoints.
+    let beside = |name, step, pods: &[&Host]| {
+        let number = match web.cluster_ip().ip() {
+            IpAddr::V4(ip) => ip.to_bits() as u16,
+            IpAddr::V6(ip) => ip.to_bits() as u16,
+        };
+        Service::new(name, number + step, lab.family).endpoints(pods.iter().copied())
+    };
+    let fewer = beside("fewer", 4096, &[&lab.a1, &lab.a2, &lab.b1]);
+    let more = beside("more", 8192, &[&lab.a1, &lab.a2, &lab.b1, &lab.b2, &lab.pod]);
+    lab.apply(&[&web, &fewer, &more])?;
     let answers = lab.pod.tcp(web.cluster_ip()).sample(400)?;
     let counts = answers.counts();
     // Nearly six standard deviations either side of 100.

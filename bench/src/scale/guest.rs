@@ -45,7 +45,9 @@ pub fn run(
     let (share, api) = (tempfile::tempdir()?, lab.api()?);
     let trials = trials.iter().map(|(one, works)| (one.program, works.clone())).collect();
     let first_replacement = setting.cluster.reserve_replacements();
-    let job = Job { step: setting.step, effort: setting.effort, first_replacement, trials };
+    // Emulation slows both contenders alike.
+    let effort = Effort { limit: 2 * setting.effort.limit, ..setting.effort };
+    let job = Job { step: setting.step, effort, first_replacement, trials };
     fs::write(share.path().join("job.json"), serde_json::to_vec(&job)?)?;
 
     let certificate = share.path().join("authority.crt");
@@ -60,7 +62,7 @@ pub fn run(
     command.arg("inside-guest").arg(share.path());
     command.env("SHUNT_BIN", shunt_lab::Program::Shunt.path()?);
     command.envs(env::var_os("KUBEBUILDER_ASSETS").map(|path| ("KUBEBUILDER_ASSETS", path)));
-    let limit = Duration::from_secs(300) + setting.effort.limit * 8;
+    let limit = Duration::from_secs(300) + effort.limit * 8;
     let guest = guest.share(share.path())?.timeout(limit).user_network()?;
     let running = api.host().enter(|| Ok(thread::spawn(move || guest.run(&command))))?;
     let status = running.join().map_err(|_| anyhow!("the guest's thread panicked"))??;

@@ -47,16 +47,13 @@ impl<'a> Site<'a> {
         listener.bind(&SocketAddr::new(Family::V6.unspecified(), POD_PORT).into())?;
         listener.listen(128)?;
         listener.set_nonblocking(true)?;
-        let backend =
-            Backend { listener, address: SocketAddr::new(backend.ip(Family::V4), POD_PORT) };
+        let backend = Backend { listener };
         Ok(Site { proxy, pod: Client::new(client), outside: Client::new(&lab.outside), backend })
     }
 }
 
 pub struct Backend {
     listener: Socket,
-    /// The pod's own, for a connection that uses no Service.
-    pub address: SocketAddr,
 }
 
 /// A connection that reached the backend.

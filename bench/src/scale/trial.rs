@@ -26,6 +26,8 @@ const FEWEST_CHANGES: usize = 3;
 const ROLLING_PERIOD: Duration = Duration::from_millis(10);
 /// Following every change of a rolling update would take the CPU that the proxy needs.
 const ROLLING_FOLLOW_EVERY: usize = 10;
+/// So many in a row nearly always find one endpoint of ten, so the prober adds no backlog itself.
+const ROLLING_PROBES: usize = 30;
 
 /// How long each work may take.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -147,10 +149,10 @@ impl<'a> Trial<'a> {
             let arrival = site.pod.connect(target, &site.backend)?;
             anyhow::Ok(arrival.map(|arrival| arrival.took.as_secs_f64()))
         };
-        for _ in 0..self.setting.effort.connects {
+        for turn in 0..self.setting.effort.connects {
             for (service, times) in services.iter().zip(&mut times) {
                 times.extend(time(&mut self.site, service.frontend())?);
-                direct.extend(time(plain, plain.backend.address)?);
+                direct.extend(time(plain, service.pod(turn))?);
             }
         }
         ensure!(times.iter().chain([&direct]).all(|times| !times.is_empty()), "connects failed");
@@ -188,13 +190,15 @@ impl<'a> Trial<'a> {
                 written += 1;
             }
             // Changes arrive in order, so only the oldest needs probing.
-            let waited = followed.first().map_or(Duration::ZERO, |oldest| oldest.since.elapsed());
-            if !followed.is_empty() && self.has_arrived(&followed[0])? {
-                lags.push(followed.remove(0).since.elapsed().as_secs_f64());
-            } else if followed.is_empty() {
-                sleep(Duration::from_millis(1));
-            } else {
-                self.pause(measure::ROLLING_LAG, waited)?;
+            match followed.first() {
+                Some(oldest) if self.arrives_within(ROLLING_PROBES, oldest)? => {
+                    lags.push(followed.remove(0).since.elapsed().as_secs_f64());
+                }
+                oldest => {
+                    let waited = oldest.map_or(Duration::ZERO, |oldest| oldest.since.elapsed());
+                    self.keep_watch(measure::ROLLING_LAG, waited)?;
+                    sleep(ROLLING_PERIOD / 5);
+                }
             }
         }
         let cpu = self.cpu()?.since(cpu_before).total() / began.elapsed().as_secs_f64();
@@ -272,6 +276,12 @@ impl<'a> Trial<'a> {
         Ok(arrival?.is_some_and(|arrival| arrival.endpoint == awaited.endpoint))
     }
 
+    fn arrives_within(&mut self, probes: usize, awaited: &Awaited) -> Result<bool> {
+        (0..probes)
+            .map(|_| self.has_arrived(awaited))
+            .process_results(|mut all| all.contains(&true))
+    }
+
     /// Seconds from `since` until `done`.
     fn until(
         &mut self,
@@ -280,14 +290,15 @@ impl<'a> Trial<'a> {
         mut done: impl FnMut(&mut Self) -> Result<bool>,
     ) -> Result<f64> {
         while !done(self)? {
-            self.pause(measure, since.elapsed())?;
+            self.keep_watch(measure, since.elapsed())?;
+            // A small share of the time waited neither blurs a short time nor slows a long one.
+            sleep(slowed(Duration::from_micros(50)).max(since.elapsed() / 500));
         }
         Ok(since.elapsed().as_secs_f64())
     }
 
-    /// Rests between two probes for a small share of the time waited, so that probing neither
-    /// blurs a short time nor slows a long one.
-    fn pause(&mut self, measure: Measure, waited: Duration) -> Result<()> {
+    /// Between probes: applies the time limit, and looks at the proxy and its children.
+    fn keep_watch(&mut self, measure: Measure, waited: Duration) -> Result<()> {
         let limit = self.setting.effort.limit;
         if waited > limit {
             self.record(measure, limit.as_secs_f64());
@@ -298,7 +309,6 @@ impl<'a> Trial<'a> {
             self.site.proxy.check_alive()?;
             self.has_children()?;
         }
-        sleep(slowed(Duration::from_micros(50)).max(waited / 500));
         Ok(())
     }
 

@@ -15,6 +15,7 @@ const ENDPOINTS: usize = 10;
 /// As the EndpointSlice controller fills them.
 const ENDPOINTS_PER_SLICE: usize = 100;
 const NODES: usize = 100;
+const FIRST_POD: [u8; 4] = [10, 129, 0, 1];
 
 /// Holds every endpoint's address, and those of its replacements on either side.
 pub fn endpoint_range(family: Family) -> &'static str {
@@ -100,6 +101,11 @@ impl Service {
     pub fn frontend(&self) -> SocketAddr {
         let family = if self.kind == Kind::DualStack { Family::V6 } else { Family::V4 };
         SocketAddr::new(self.cluster_ip(family), SERVICE_PORT)
+    }
+
+    /// Its IPv4 endpoints by turns, for a connection that uses no Service.
+    pub fn pod(&self, turn: usize) -> SocketAddr {
+        SocketAddr::new(nth(FIRST_POD, self.number * ENDPOINTS + turn % self.endpoints), POD_PORT)
     }
 
     /// Whether a probe can find a replaced endpoint, which affinity for one would prevent.
@@ -206,7 +212,7 @@ impl Service {
             _ => pod.is_multiple_of(NODES),
         };
         json!({
-            "addresses": [family.pick(nth([10, 129, 0, 1], pod), v6.into())],
+            "addresses": [family.pick(nth(FIRST_POD, pod), v6.into())],
             "conditions": { "ready": true, "serving": true, "terminating": false },
             "nodeName": if is_local { "node-a".into() } else { format!("worker-{}", pod % NODES) },
             "zone": format!("zone-{}", ["a", "b", "c"][pod % 3]),
