@@ -22,6 +22,8 @@ pub trait Generator {
 }
 
 pub struct Ends {
+    /// Names the thread, so that a profile can tell the contenders apart.
+    pub name: String,
     pub client: Host,
     pub server: Host,
     /// Where the client sends.
@@ -60,15 +62,15 @@ impl Driver {
         make: impl FnOnce(&Ends) -> Result<G> + Send + 'static,
     ) -> Result<Driver> {
         let ((orders, lengths), (results, rounds)) = (mpsc::channel(), mpsc::channel());
-        let client = ends.client.clone();
+        let (client, builder) =
+            (ends.client.clone(), thread::Builder::new().name(ends.name.clone()));
         let drive = move || match pin().and_then(|()| make(&ends)) {
             Ok(mut generator) => {
                 lengths.iter().for_each(|length| drop(results.send(round(&mut generator, length))));
             }
             Err(error) => drop(results.send(Err(error))),
         };
-        let thread =
-            client.enter(|| Ok(thread::Builder::new().name("load".into()).spawn(drive)?))?;
+        let thread = client.enter(|| Ok(builder.spawn(drive)?))?;
         Ok(Driver { orders, rounds, thread })
     }
 

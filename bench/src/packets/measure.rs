@@ -33,19 +33,22 @@ struct Runner<'a> {
 
 pub(super) fn measure(sites: &[Site], work: &Work, size: &Size) -> Result<Samples> {
     let mut runners = Vec::new();
-    for contender in work.contenders() {
-        let site = Site::of(*contender, sites)?;
+    for site in work.contenders().iter().filter_map(|&it| Site::of(it, sites)) {
         let runner = Runner::start(site, work, size).map_err(|error| site.lab.with_logs(error));
-        runners.push(runner.with_context(|| contender.to_string())?);
+        runners.push(runner.with_context(|| site.contender.to_string())?);
     }
-    // Long enough to pay for renewing the lease of each of many flows.
-    let length = size.round() * if work.load == Load::Flows { 6 } else { 1 };
     let mut rounds = BTreeMap::<_, Vec<_>>::new();
-    let ebpf = work.contenders().iter().position(|&it| it == Contender::Ebpf).context("no ebpf")?;
+    let ebpf = runners.iter().position(|it| it.site.contender == Contender::Ebpf);
+    let (ebpf, count) = (ebpf.context("ebpf mode has no lab")?, runners.len());
+    if work.load == Load::Flows {
+        // Leases have run out while the others' flows were opened.
+        runners[ebpf].settle(size.flows)?;
+    }
     let before = runners[ebpf].carried()?;
     for first in 0..size.rounds {
-        for turn in (first..first + runners.len()).map(|turn| turn % work.contenders().len()) {
+        for turn in (first..first + count).map(|turn| turn % count) {
             let runner = &mut runners[turn];
+            let length = size.round() * work.stretch(runner.site.contender);
             rounds.entry(runner.site.contender).or_default().push(runner.round(length)?);
         }
     }

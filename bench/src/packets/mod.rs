@@ -28,6 +28,9 @@ pub struct Options {
     /// Run in this family only
     #[arg(long)]
     family: Option<Family>,
+    /// Leave out kube-proxy, and with it the API server
+    #[arg(long)]
+    no_peer: bool,
     /// What the targets are judged by. The figures have both
     #[arg(long, default_value = "wall")]
     clock: Clock,
@@ -77,6 +80,7 @@ pub fn run(options: &Options) -> Result<()> {
     for family in options.family.map_or(Family::BOTH.into(), |only| vec![only]) {
         progress.say(format_args!("building the labs for {}", family.api_name()));
         let contenders = works.iter().flat_map(Work::contenders).unique();
+        let contenders = contenders.filter(|it| !options.no_peer || **it != Contender::KubeProxy);
         let nodes = 1 + usize::from(size.both_nodes);
         let sites: Vec<_> = contenders.map(|&it| Site::new(it, family, nodes)).try_collect()?;
         for &work in &works {
@@ -90,7 +94,8 @@ pub fn run(options: &Options) -> Result<()> {
             let samples = measure::measure(&sites, &work, size).with_context(|| row.title())?;
             row.record(&mut report, &samples, options.clock);
             if work.load == Load::Flows {
-                let proxy = &Site::of(Contender::Ebpf, &sites)?.lab.proxy;
+                let proxy =
+                    &Site::of(Contender::Ebpf, &sites).context("ebpf mode has no lab")?.lab.proxy;
                 row.record_memory(&mut report, proxy.metric("shunt_map_bytes")?);
             }
             report.save(output)?;

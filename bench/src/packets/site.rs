@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use itertools::Itertools;
 use serde_json::json;
 use shunt_lab::{
@@ -44,6 +44,11 @@ impl Site {
             // Ports come round again within a second.
             server.set_sysctl("net/ipv4/tcp_max_tw_buckets", "0")?;
         }
+        for client in [&lab.outside, &lab.pod] {
+            // A stream's segments would shrink whenever it has had to wait for its turn.
+            client.set_sysctl("net/ipv4/tcp_slow_start_after_idle", "0")?;
+            client.set_sysctl("net/ipv4/tcp_min_tso_segs", "64")?;
+        }
         if contender == Contender::Direct {
             let rule = "table inet tracking { chain unhooked { ct state new; }; }";
             lab.node_a.run_with_input("nft -f -", rule)?;
@@ -62,9 +67,8 @@ impl Site {
         Ok(Site { contender, lab, local, remote, wide })
     }
 
-    pub fn of(contender: Contender, sites: &[Site]) -> Result<&Site> {
-        let site = sites.iter().find(|site| site.contender == contender);
-        site.with_context(|| format!("{contender} has no lab"))
+    pub fn of(contender: Contender, sites: &[Site]) -> Option<&Site> {
+        sites.iter().find(|site| site.contender == contender)
     }
 
     pub fn ends(&self, work: &Work) -> Ends {
@@ -90,7 +94,8 @@ impl Site {
         if !self.contender.has_proxy() {
             targets = listeners.iter().copied().cycle().take(targets.len()).collect();
         }
-        Ends { client: client.clone(), server: server.clone(), targets, listeners }
+        let name = self.contender.to_string();
+        Ends { name, client: client.clone(), server: server.clone(), targets, listeners }
     }
 
     /// Gives shunt `count` more Services. kube-proxy would take minutes to load them, so it is

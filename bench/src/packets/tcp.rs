@@ -77,6 +77,8 @@ impl Bulk {
         let Exchanges(client, server) = Exchanges::new(ends)?;
         // Every kernel has it, and it never paces with timers.
         client.set_tcp_congestion(b"reno")?;
+        client.set_send_buffer_size(2 * Bulk::BYTES)?;
+        server.set_recv_buffer_size(2 * Bulk::BYTES)?;
         client.set_nonblocking(true)?;
         let mut source = tempfile::tempfile()?;
         source.write_all(&vec![b'.'; Bulk::BYTES])?;

@@ -112,6 +112,15 @@ impl Work {
         all
     }
 
+    /// How many times the usual length a round has. Leases age by the clock, so with many flows
+    /// ebpf mode must run most of the time, and long enough to pay for renewing every lease.
+    pub fn stretch(&self, contender: Contender) -> u32 {
+        match (self.load, contender) {
+            (Load::Flows, Ebpf) => 14,
+            _ => 1,
+        }
+    }
+
     /// ebpf mode comes first: it takes longest to warm up, and the others' flows would expire.
     pub fn contenders(&self) -> &'static [Contender] {
         match self.load {
