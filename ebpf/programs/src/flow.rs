@@ -119,14 +119,15 @@ fn heat(tuple: &Tuple) -> Option<&'static mut maps::Heat> {
 /// Counts a packet of an unknown flow, with no state of its own: short flows allocate nothing.
 #[inline(always)]
 fn count(packet: Packet, tuple: &Tuple) -> Option<()> {
-    let (heat, now) = (heat(tuple)?, kernel::now());
-    let period = (now >> HEAT_PERIOD_BITS) as u8;
+    let (heat, attended_until) = (heat(tuple)?, maps::control()?.attended_until);
+    // That time moves on every second, and is cheaper to read than the clock.
+    let period = (attended_until >> HEAT_PERIOD_BITS) as u8;
     let packets = if heat.period == period { heat.packets.saturating_add(1) } else { 1 };
     *heat = maps::Heat { period, packets };
     if packets < if tuple.protocol == TCP { BUSY_TCP } else { BUSY_UDP } {
         return None;
     }
-    let wanted = now < maps::control()?.attended_until
+    let wanted = kernel::now() < attended_until
         && (maps::may_be_frontend(tuple.target()) || socket::was_translated(packet));
     if !wanted || maps::propose(tuple) {
         heat.packets = 0;

@@ -13,6 +13,10 @@ use crate::setup;
 const MANIFEST: &str = "ebpf/programs/Cargo.toml";
 const BUILD_FOLDER: &str = "target/ebpf";
 const TARGET: &str = "bpfel-unknown-none";
+/// The last two have structs cleared and copied word by word, in place. Otherwise every packet
+/// would pay for calls to `memset` and `memcpy`, which loop over bytes.
+const LINKER_OPTIONS: [&str; 3] =
+    ["--btf", "--disable-expand-memcpy-in-order", "--disable-memory-builtins"];
 
 pub fn build(sh: &Shell) -> Result<()> {
     let (library, linker) = (setup::rust_source(sh)?, setup::bpf_linker(sh)?);
@@ -21,7 +25,8 @@ pub fn build(sh: &Shell) -> Result<()> {
     let cargo_home = cargo_home.or_else(|| Some(env::home_dir()?.join(".cargo")));
     let registries = sh.read_dir(cargo_home.context("HOME is not set")?.join("registry/src"))?;
 
-    let mut flags = vec!["-Clink-arg=--btf".to_owned(), format!("-Clinker={}", linker.display())];
+    let mut flags = Vec::from(LINKER_OPTIONS.map(|option| format!("-Clink-arg={option}")));
+    flags.push(format!("-Clinker={}", linker.display()));
     let renamed = registries.into_iter().map(|registry| (registry, "crates"));
     for (folder, name) in renamed.chain([(root.clone(), "shunt"), (library.clone(), "rust")]) {
         flags.push(format!("--remap-path-prefix={}={name}", folder.display()));
@@ -63,6 +68,13 @@ mod tests {
         let recorded = std::fs::read_to_string(folder().join(digest::RECORD)).unwrap();
         let current = digest::current(&folder()).unwrap();
         assert_eq!(recorded, current, "ebpf/programs.o is stale: run `cargo xtask ebpf`");
+    }
+
+    #[test]
+    fn no_program_calls_a_function_such_as_memset() {
+        const CALL_TO_BE_LINKED: [u8; 8] = [0x85, 0x10, 0, 0, 0xff, 0xff, 0xff, 0xff];
+        let object = std::fs::read(folder().join(digest::OBJECT)).unwrap();
+        assert!(!object.as_chunks().0.contains(&CALL_TO_BE_LINKED));
     }
 
     #[test]
