@@ -168,8 +168,10 @@ mod tests {
         let trials = trials.map(|key| (key.case, key.size, key.contender)).collect_vec();
         for target in targets::all() {
             let other = match target.goal {
-                Goal::TimesBelow(_, key) | Goal::AtMostTimes(_, key) => Some(key),
-                Goal::Under(_) => None,
+                Goal::TimesBelow(_, key)
+                | Goal::AtMostTimes(_, key)
+                | Goal::TimesAsFast(_, key) => Some(key),
+                Goal::Under(_) | Goal::Reported => None,
             };
             for key in other.into_iter().chain([target.subject]) {
                 assert!(trials.contains(&(key.case, key.size, key.contender)), "{}", target.work);
