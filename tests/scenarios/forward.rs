@@ -52,12 +52,14 @@ fn forward_rules_follow_a_drop_policy_that_comes_later(lab: &Lab) -> Result<()> 
 
 fn forward_rules_leave_a_network_policy_in_force(lab: &Lab) -> Result<()> {
     lab.iptables("-P FORWARD DROP")?;
-    lab.iptables(&format!("-A FORWARD -d {} -j DROP", lab.a1.ip(lab.family)))?;
+    // What IPVS sends on passes OUTPUT, which is where a CNI then puts its policy.
+    let chain = if lab.mode() == Mode::Ipvs { "OUTPUT" } else { "FORWARD" };
+    lab.iptables(&format!("-A {chain} -d {} -j DROP", lab.a1.ip(lab.family)))?;
     let [early, late, open] = [&lab.a1, &lab.a2, &lab.b1]
         .map(|pod| lab.service(pod.name()).type_node_port().endpoints([pod]));
     lab.put(&[&early, &late, &open])?;
     lab.restart(lab.launch())?;
-    lab.iptables(&format!("-I FORWARD -d {} -j DROP", lab.a2.ip(lab.family)))?;
+    lab.iptables(&format!("-I {chain} -d {} -j DROP", lab.a2.ip(lab.family)))?;
 
     for guarded in [early, late] {
         lab.outside.tcp(guarded.node_port(&lab.node_a)).is_dropped()?;

@@ -21,6 +21,7 @@ mod flows;
 mod forward;
 mod health_check;
 mod iptables_tools;
+mod ipvs;
 mod load_balancer;
 mod manifests;
 mod masquerade;
@@ -54,6 +55,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
     scenarios.extend(forward::all());
     scenarios.extend(health_check::all());
     scenarios.extend(iptables_tools::all());
+    scenarios.extend(ipvs::all());
     scenarios.extend(load_balancer::all());
     scenarios.extend(manifests::all());
     scenarios.extend(masquerade::all());

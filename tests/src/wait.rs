@@ -20,15 +20,15 @@ pub fn eventually<T>(attempt: impl FnMut() -> Result<T>) -> Result<T> {
 /// Like [`eventually`], with a deadline of its own.
 pub fn within<T>(limit: Duration, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let start = Instant::now();
+    // The guest has one CPU, which eager attempts would take from what they wait for.
+    let shortest = Duration::from_millis(if guest::running_inside() { 40 } else { 3 });
     loop {
         match attempt() {
             Ok(value) => return Ok(value),
             Err(error) if start.elapsed() > limit => {
                 return Err(error).with_context(|| format!("still so after {limit:?}"));
             }
-            Err(_) => sleep(
-                (start.elapsed() / 4).clamp(Duration::from_millis(3), Duration::from_millis(200)),
-            ),
+            Err(_) => sleep((start.elapsed() / 4).clamp(shortest, Duration::from_millis(200))),
         }
     }
 }

@@ -5,6 +5,7 @@
 //! one is asked for.
 
 mod image;
+mod resident;
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -26,7 +27,8 @@ const INSIDE: &str = "SHUNT_GUEST";
 /// was translated before.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 oops=panic norandmaps nokaslr \
     mitigations=off init_on_alloc=0 audit=0 apparmor=0 nowatchdog no_timer_check tsc=reliable \
-    cryptomgr.notests rcupdate.rcu_expedited=1";
+    cryptomgr.notests transparent_hugepage=never hardened_usercopy=off randomize_kstack_offset=off \
+    rcupdate.rcu_expedited=1";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Kernel {
@@ -72,7 +74,7 @@ pub struct Guest {
 impl Guest {
     /// Fetches qemu and the kernel into the tool cache, unless they are there.
     pub fn prepare(kernel: Kernel) -> Result<Guest> {
-        let image = Image::prepare(&tool_cache()?, kernel)?;
+        let image = Image::prepare(&crate::tools::cache()?, kernel)?;
         Ok(Guest { kernel, image, share: None, nic: "none", timeout: Duration::from_secs(900) })
     }
 
@@ -150,12 +152,16 @@ impl Guest {
             let options = "trans=virtio,version=9p2000.L,msize=512000";
             format!("$busybox mount -t 9p -o {options} share {}", quoted(folder))
         });
+        // To change a file's owner makes the overlay copy it.
+        let resident = resident::files(&self.image.tools.join("modprobe"))?;
+        let resident = resident.iter().map(quoted).join(" ");
         Ok(format!(
             "set -e
             busybox={tools}/bin/busybox
             $busybox mkdir -p /lib/modules
             $busybox mount --bind {kernel}/lib/modules /lib/modules
             $busybox ln -sf {tools}/modprobe /sbin/modprobe
+            $busybox chown -h 0 {resident}
             $busybox ip link set lo up
             {share}
             set +e
@@ -214,10 +220,4 @@ fn assignment(name: &OsStr, value: &OsStr) -> String {
 
 fn quoted(word: impl AsRef<OsStr>) -> String {
     format!("'{}'", word.as_ref().to_string_lossy().replace('\'', r"'\''"))
-}
-
-fn tool_cache() -> Result<PathBuf> {
-    let home_cache = || Some(std::env::home_dir()?.join(".cache"));
-    let cache = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(home_cache);
-    Ok(cache.context("neither XDG_CACHE_HOME nor HOME is set")?.join("shunt"))
 }

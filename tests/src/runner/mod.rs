@@ -18,9 +18,6 @@ pub use self::scenario::Scenario;
 use crate::guest::{self, Guest, Kernel};
 use crate::{Family, Lab, Launch, Mode, Program, Setup, Source, sandbox};
 
-/// The guest's kernel, for scenarios that name none.
-const USUAL_KERNEL: Kernel = Kernel::V6_1;
-
 /// A scenario spends much of its time waiting, so more labs than cores run at once.
 const LABS_AT_ONCE: usize = 3;
 
@@ -116,9 +113,7 @@ pub fn main(scenarios: Vec<Scenario>) -> Result<ExitCode> {
 
 /// Boots once, and runs this program there with the same arguments.
 fn guest_trial(guest: Guest, kernel: Kernel, count: usize) -> Trial {
-    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     Trial::test(format!("guest::{count}_scenarios_on_linux_{}", kernel.version()), move || {
-        let _turn = ONE_AT_A_TIME.lock();
         let mut command = Command::new(env::current_exe()?);
         command.args(env::args_os().skip(1)).args(["--inside-guest", kernel.version()]);
         command.envs(
@@ -149,7 +144,11 @@ impl Options {
         let mut cases = Vec::new();
         for (mode, family) in iproduct!(modes, families) {
             let kernels = match scenario.kernels.as_slice() {
-                [] => vec![(mode == Mode::Ipvs).then_some(USUAL_KERNEL)],
+                // A guest has one CPU, so two share the work, and each kernel gets its trial.
+                [] if mode == Mode::Ipvs || scenario.needs_guest => {
+                    vec![Some(family.pick(Kernel::V6_1, Kernel::V6_12))]
+                }
+                [] => vec![None],
                 named => named.iter().copied().map(Some).collect(),
             };
             for kernel in kernels {
@@ -184,6 +183,10 @@ impl Case {
             let result = self.run();
             if is_timed {
                 eprintln!("{:6.2} s {}", start.elapsed().as_secs_f32(), self.name());
+            }
+            // The closing report is minutes away, and lost if the guest runs out of time.
+            if let (true, Err(error)) = (guest::running_inside(), &result) {
+                eprintln!("{} failed: {error:#}", self.name());
             }
             Ok(result.map_err(|error| format!("{error:#}"))?)
         })

@@ -26,6 +26,7 @@ pub struct Scenario {
     pub(super) proxies: usize,
     pub(super) is_fresh: bool,
     pub(super) is_single_stack: bool,
+    pub(super) needs_guest: bool,
     pub(super) kernels: Vec<Kernel>,
     pub(super) peer: Peer,
 }
@@ -51,6 +52,7 @@ impl Scenario {
             proxies: 1,
             is_fresh: false,
             is_single_stack: false,
+            needs_guest: false,
             kernels: Vec::new(),
             peer: Peer::Agrees,
         }
@@ -97,7 +99,7 @@ impl Scenario {
 
     /// Runs in the guest in every mode, as ipvs mode always does.
     pub fn in_guest(self) -> Scenario {
-        self.on_kernels(&[super::USUAL_KERNEL])
+        Scenario { needs_guest: true, ..self }
     }
 
     /// Runs in the guest, once on each of `kernels`.

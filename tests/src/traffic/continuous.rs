@@ -70,16 +70,24 @@ impl Probe {
         let shared = Arc::new(Shared::default());
         let (probe, state) = (self.clone(), shared.clone());
         let thread = thread::spawn(move || {
-            let pause = Duration::from_millis(if guest::running_inside() { 30 } else { 3 });
             while !state.stopped.load(Ordering::Relaxed) {
+                let start = Instant::now();
                 state.open_one(&probe, &servers)?;
                 state.use_one(&mut held);
                 state.rounds.fetch_add(1, Ordering::Relaxed);
-                thread::sleep(pause);
+                thread::sleep(pause_after(start.elapsed()));
             }
             Ok(())
         });
         Ok(Traffic { shared, thread: Some(thread) })
+    }
+}
+
+/// The guest's one CPU must be left mostly to the proxy, however slow a round has become.
+fn pause_after(round: Duration) -> Duration {
+    match guest::running_inside() {
+        true => (3 * round).clamp(Duration::from_millis(30), Duration::from_secs(1)),
+        false => Duration::from_millis(3),
     }
 }
 

@@ -11,6 +11,7 @@ mod http;
 mod probe;
 mod server;
 mod shortcut;
+mod workers;
 
 use std::fmt;
 

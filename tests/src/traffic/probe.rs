@@ -13,8 +13,6 @@ use socket2::Socket;
 use super::{Answer, Flow, Outcome, Protocol};
 use crate::{Family, Host, Network, guest, patience};
 
-/// Enough connections that a backend which should not be chosen shows itself.
-const FEWEST_TRIES: usize = 8;
 /// A fair choice among five backends misses one this often with a chance below 1e-18.
 const MOST_TRIES: usize = 200;
 
@@ -95,7 +93,7 @@ impl Probe {
     /// Each of `servers` answers some connections, and nothing else ever happens.
     pub fn reaches(&self, servers: &[&Host]) -> Result<Answers> {
         let wanted: BTreeSet<_> = servers.iter().map(|host| host.name()).collect();
-        let mut answers = self.sample(FEWEST_TRIES)?;
+        let mut answers = self.sample(fewest_tries())?;
         loop {
             let counts = answers.counts();
             let seen: BTreeSet<_> = counts.keys().copied().collect();
@@ -111,7 +109,7 @@ impl Probe {
 
     /// One of `servers` answers every connection. Returns that one.
     pub fn sticks_to_one_of<'a>(&self, servers: &[&'a Host]) -> Result<&'a Host> {
-        let answers = self.sample(FEWEST_TRIES)?;
+        let answers = self.sample(fewest_tries())?;
         let names = servers.iter().map(|host| host.name()).collect_vec();
         let chosen = servers.iter().find(|host| answers.all.iter().all(|one| one.is_from(host)));
         chosen.copied().with_context(|| {
@@ -154,6 +152,12 @@ impl Probe {
         }
         Ok(socket)
     }
+}
+
+/// Enough connections that a backend which should not be chosen shows itself. The guest needs
+/// fewer, since IPVS picks in turn.
+fn fewest_tries() -> usize {
+    if guest::running_inside() { 4 } else { 8 }
 }
 
 /// How long nothing must come back for a drop. It is short because veths carry a handshake or a

@@ -89,12 +89,11 @@ impl Shared {
         let mut connections = self.connections.lock().unwrap();
         connections.retain(|known| known.strong_count() > 0);
         connections.push(Arc::downgrade(&connection));
-        thread::Builder::new().spawn(move || -> io::Result<()> {
-            for request in BufReader::new(&*connection).split(b'\n') {
-                (&*connection).write_all(&reply(&header, &request?))?;
-            }
-            Ok(())
-        })?;
+        super::workers::run(move || {
+            let mut requests = BufReader::new(&*connection).split(b'\n');
+            let _ended = requests
+                .try_for_each(|request| (&*connection).write_all(&reply(&header, &request?)));
+        });
         Ok(())
     }
 

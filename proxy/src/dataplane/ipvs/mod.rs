@@ -14,6 +14,7 @@ mod tests;
 mod tuning;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hint::black_box;
 
 use anyhow::Result;
 
@@ -48,6 +49,24 @@ pub(crate) fn prepare_node(settings: &DataplaneSettings) -> Result<()> {
     tuning::tune(&mut tuning::load()?, &settings.ipvs)
 }
 
+/// Compiles `plan` for an empty kernel, and returns what compiles a change. For the benchmarks.
+pub(crate) fn dry_run(
+    plan: &Plan,
+    settings: &DataplaneSettings,
+) -> Box<dyn FnMut(&Change, &Plan) -> usize> {
+    black_box(Edits::between(&State::default(), &compile::whole(plan, settings)));
+    for &family in plan.families.keys() {
+        black_box(super::xtables::render(&rules::tables(plan, settings, family)));
+    }
+    let (settings, steering) = (settings.clone(), compile::steering_mark(settings));
+    Box::new(move |change, plan| {
+        let (before, after) = compile::touched(change, plan, &settings);
+        let rules = Family::ALL.map(|family| inside::edit(change, plan, family, steering));
+        let chains: usize = rules.iter().map(|edit| edit.write.len() + edit.delete.len()).sum();
+        chains + Edits::between(&before, &after).iter().count()
+    })
+}
+
 struct Ipvs {
     settings: DataplaneSettings,
     kernel: Kernel,
@@ -66,8 +85,10 @@ impl Dataplane for Ipvs {
             have.servers.into_iter().map(|(frontend, server)| (frontend, server.draining));
         self.draining = servers.filter(|(_, draining)| !draining.is_empty()).collect();
         let forwarded = self.forward.reconcile(plan);
-        let written = self.write(&edits, plan, |keeper, settings| {
-            keeper.reconcile(&rules::tables(plan, settings, keeper.family()))
+        let written = self.write(&edits, |Ipvs { keepers, settings, .. }| {
+            all_of(at_once(keepers_of(keepers, plan), |keeper| {
+                keeper.reconcile(&rules::tables(plan, settings, keeper.family()))
+            }))
         });
         all_of([forwarded, written])
     }
@@ -78,8 +99,9 @@ impl Dataplane for Ipvs {
             server.draining = self.draining.get(frontend).cloned().unwrap_or_default();
         }
         let steering = compile::steering_mark(&self.settings);
-        self.write(&Edits::between(&before, &after), plan, |keeper, _| {
-            keeper.edit([inside::edit(change, plan, keeper.family(), steering)])
+        self.write(&Edits::between(&before, &after), |Ipvs { keepers, .. }| {
+            let keepers = keepers_of(keepers, plan);
+            all_of(keepers.map(|it| it.edit([inside::edit(change, plan, it.family(), steering)])))
         })?;
         self.forward.apply(change, plan)
     }
@@ -116,12 +138,10 @@ impl Ipvs {
     fn write(
         &mut self,
         edits: &Edits,
-        plan: &Plan,
-        write_rules: impl Fn(&mut Keeper, &DataplaneSettings) -> Result<()> + Sync,
+        write_rules: impl FnOnce(&mut Ipvs) -> Result<()>,
     ) -> Result<()> {
         let opened = self.kernel.write(&edits.opening);
-        let keepers = keepers_of(&mut self.keepers, plan);
-        let ruled = all_of(at_once(keepers, |keeper| write_rules(keeper, &self.settings)));
+        let ruled = write_rules(self);
         // A rule that could not be written must not keep a removed backend in service.
         let closed = self.kernel.write(&edits.closing);
         let drains = edits.iter().filter_map(|edit| match edit {

@@ -129,7 +129,8 @@ fn a_new_endpoint_serves_before_the_old_one_drains_and_no_rule_changes() {
             "remove destination 10.244.0.2:8080 of 10.96.0.1:53/udp",
         ]
     );
-    assert!(inside::edit(&Change::between(&old, &new), &new, Family::V4, 1).is_empty());
+    let (settings, change) = (DataplaneSettings::default(), Change::between(&old, &new));
+    assert_eq!(dry_run(&old, &settings)(&change, &new), 4, "more than those steps");
 }
 
 #[test]
