@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 use shunt_lab::{Family, Lab, Mode, Scenario, Source, patience, runner, scenario, within};
 
-use super::Bystanders;
+use super::{Bystanders, HOST_MODES};
 
 const USUAL_SIZE: usize = 400;
 const SERVICE_ADDRESSES: Ipv4Addr = Ipv4Addr::new(10, 100, 0, 0);
@@ -18,9 +18,10 @@ const POD_ADDRESSES: Ipv4Addr = Ipv4Addr::new(10, 128, 0, 0);
 
 pub fn all() -> Vec<Scenario> {
     let from_files = |scenario: Scenario| scenario.source(Source::Manifests).family(Family::V4);
+    let modes = if runner::extent().size.is_some() { &Mode::ALL[..] } else { &HOST_MODES[..] };
     vec![
-        from_files(scenario!(many_services_are_served)).unstarted(),
-        from_files(scenario!(many_endpoints_are_served)).unstarted(),
+        from_files(scenario!(many_services_are_served)).unstarted().modes(modes),
+        from_files(scenario!(many_endpoints_are_served)).unstarted().modes(modes),
         // No mode sees what is refused.
         from_files(scenario!(each_limit_of_a_file_is_a_clear_refusal)).modes(&[Mode::Nftables]),
         scenario!(an_oversized_object_blocks_no_other)
