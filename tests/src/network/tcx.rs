@@ -44,7 +44,7 @@ impl Host {
 
 /// # Safety
 /// Each pointer in `fields` must be good for what the command does with it.
-pub(super) unsafe fn bpf(command: u32, fields: &[u32]) -> io::Result<i32> {
+unsafe fn bpf(command: u32, fields: &[u32]) -> io::Result<i32> {
     let mut request = [0; 32];
     request[..fields.len()].copy_from_slice(fields);
     // SAFETY: the request is as long as stated, and the caller answers for its pointers.
