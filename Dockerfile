@@ -1,6 +1,6 @@
 # Packs a built binary: run `cargo build --release` first, or let `cargo xtask image` do both.
 # The base is any Debian or Ubuntu whose glibc is no older than the builder's.
-ARG BASE=docker.io/library/debian:bookworm-slim
+ARG BASE=debian:bookworm-slim
 FROM ${BASE}
 
 # Both iptables variants, since the host decides which is right, and modprobe.

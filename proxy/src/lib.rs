@@ -20,5 +20,7 @@ mod source;
 mod state;
 #[cfg(test)]
 mod testing;
+#[doc(hidden)]
+pub mod workloads;
 
 pub use cli::run;

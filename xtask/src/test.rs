@@ -11,7 +11,7 @@ pub fn run(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo clippy --locked --workspace --all-targets -- -D warnings").run()?;
     crate::ebpf::lint(sh)?;
-    cmd!(sh, "cargo build --locked --workspace --bins").run()?;
+    cmd!(sh, "cargo build --locked --workspace --all-targets").run()?;
     crate::image::unpack_for_tests(sh)?;
     cmd!(sh, "cargo test --locked --workspace --no-fail-fast").run()?;
     Ok(())

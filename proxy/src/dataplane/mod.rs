@@ -38,6 +38,19 @@ pub(crate) fn render(
     }
 }
 
+/// Compiles `plan` as for an empty kernel, and returns what compiles a change to it and tells the
+/// size of the result. Pure: it is what the benchmarks time.
+pub(crate) fn dry_run(mode: Mode, plan: &Plan, settings: &DataplaneSettings) -> Compiler {
+    match mode {
+        Mode::Iptables => iptables::dry_run(plan, settings),
+        Mode::Ipvs => ipvs::dry_run(plan, settings),
+        Mode::Nftables => nftables::dry_run(plan, settings),
+        Mode::Ebpf => ebpf::dry_run(plan, settings),
+    }
+}
+
+pub(crate) type Compiler = Box<dyn FnMut(&Change, &Plan) -> usize>;
+
 /// One way of making the kernel carry a plan. Calls block, and come from one thread.
 ///
 /// The kernel's state is the only stored state: dropping a dataplane leaves all of it in place.

@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::Result;
 use smol_str::SmolStr;
 
-pub(crate) use self::api::{Access, Api};
+pub(crate) use self::api::{Access, Api, Recorded};
 use crate::config::SourceSettings;
 use crate::state::Updates;
 

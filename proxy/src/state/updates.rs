@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Node, ObjectKey, Service, Slice};
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Updates {
     pub services: Pending<Service>,
     pub slices: Pending<Slice>,
@@ -24,7 +24,7 @@ impl Updates {
 }
 
 /// The news of one kind of object.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Pending<T> {
     /// Any object that `objects` does not name is gone.
     pub is_complete_list: bool,

@@ -2,6 +2,7 @@
 
 mod body;
 mod lookup;
+mod recorded;
 mod watch;
 
 use std::convert::Infallible;
@@ -13,6 +14,7 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use smol_str::SmolStr;
 
 pub(crate) use self::lookup::Access;
+pub(crate) use self::recorded::Recorded;
 use self::watch::Collection;
 use super::convert::{HEADLESS_LABEL, PROXY_NAME_LABEL};
 use super::wire;

@@ -18,7 +18,7 @@ use crate::source::wire;
 pub(super) const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 pub(super) const JSON: &str = "application/json";
 /// Stands before each protobuf object's envelope.
-const MAGIC: &[u8] = b"k8s\0";
+pub(super) const MAGIC: &[u8] = b"k8s\0";
 
 pub(super) trait Decode: Message + Default + DeserializeOwned {}
 impl<T: Message + Default + DeserializeOwned> Decode for T {}
