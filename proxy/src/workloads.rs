@@ -6,11 +6,11 @@ use std::net::Ipv4Addr;
 use serde_json::{Value, json};
 
 use crate::config::{DataplaneSettings, Mode, Policy};
+use crate::dataplane;
 use crate::net::Family;
 use crate::plan::{Change, Host, Planner};
 use crate::source::{self, Recorded};
 use crate::state::{Cluster, Updates};
-use crate::dataplane;
 
 const NODE: &str = "node-0";
 const ENDPOINTS: u32 = 10;
@@ -80,7 +80,8 @@ struct Node {
 impl Node {
     fn holding(objects: Updates) -> Node {
         let host = Host { families: Family::ALL.into(), ..Host::default() };
-        let mut node = Node { cluster: Cluster::default(), planner: Planner::new(Policy::default()), host };
+        let mut node =
+            Node { cluster: Cluster::default(), planner: Planner::new(Policy::default()), host };
         node.take(objects);
         node
     }
@@ -109,7 +110,8 @@ fn service(number: u16) -> Value {
 }
 
 fn slice(number: u16, shift: u32) -> Value {
-    let first = Ipv4Addr::new(10, 128, 0, 1).to_bits() + u32::from(number) * (ENDPOINTS + 1) + shift;
+    let first =
+        Ipv4Addr::new(10, 128, 0, 1).to_bits() + u32::from(number) * (ENDPOINTS + 1) + shift;
     let endpoints = (first..first + ENDPOINTS).map(|pod| {
         json!({
             "addresses": [Ipv4Addr::from_bits(pod)],

@@ -104,6 +104,7 @@ fn start_again() -> anyhow::Error {
     tracing::info!("the config file changed; starting again with it");
     let mut arguments = std::env::args_os();
     let name = arguments.next().unwrap_or_default();
-    let error = Command::new("/proc/self/exe").arg0(name).args(arguments).exec();
+    let exec = |program| Command::new(program).arg0(name).args(arguments).exec();
+    let error = std::env::current_exe().map_or_else(|error| error, exec);
     anyhow::Error::new(error).context("cannot start again")
 }

@@ -97,7 +97,8 @@ impl<T> Default for SetChange<T> {
 }
 
 impl<T: Ord + Clone> SetChange<T> {
-    pub(crate) fn between(old: &BTreeSet<T>, new: &BTreeSet<T>) -> Self {
+    #[cfg(test)]
+    fn between(old: &BTreeSet<T>, new: &BTreeSet<T>) -> Self {
         SetChange {
             added: new.difference(old).cloned().collect(),
             removed: old.difference(new).cloned().collect(),

@@ -100,7 +100,8 @@ impl Shape {
         ];
         let ingress = json!([{ "ip": plain.load_balancer().ip(), "ipMode": "Proxy" }]);
         let status = json!({ "status": { "loadBalancer": { "ingress": ingress } } });
-        let steps: [(bool, &dyn Fn(&Service) -> Service); 8] = [
+        type Step<'a> = &'a dyn Fn(&Service) -> Service;
+        let steps: [(bool, Step<'_>); 8] = [
             (self.has(NodePort), &Service::type_node_port),
             (is_balanced, &Service::type_load_balancer),
             (is_balanced, &|it| it.source_ranges(ranges.iter().flatten())),

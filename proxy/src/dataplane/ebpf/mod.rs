@@ -50,10 +50,7 @@ pub(crate) fn render(plan: &Plan, _settings: &DataplaneSettings, family: Option<
 }
 
 /// Compiles the whole plan's map entries, and returns what does so for a change. For benchmarks.
-pub(crate) fn dry_run(
-    plan: &Plan,
-    _: &DataplaneSettings,
-) -> Box<dyn FnMut(&Change, &Plan) -> usize> {
+pub(crate) fn dry_run(plan: &Plan, _: &DataplaneSettings) -> super::Compiler {
     black_box(slots::slots(plan).flat_map(Slots::entries).collect::<Vec<_>>());
     Box::new(|change, _| black_box(services::additions(change).collect::<Vec<_>>()).len())
 }

@@ -42,10 +42,7 @@ pub(crate) fn render(plan: &Plan, settings: &DataplaneSettings, family: Option<F
 
 /// For benchmarks: compiles `plan`, and returns a function that compiles a change to it and counts
 /// the chains of its batch.
-pub(crate) fn dry_run(
-    plan: &Plan,
-    settings: &DataplaneSettings,
-) -> Box<dyn FnMut(&Change, &Plan) -> usize> {
+pub(crate) fn dry_run(plan: &Plan, settings: &DataplaneSettings) -> super::Compiler {
     let options = Options::usual(settings.mark);
     let mut layouts = Family::ALL.map(|family| Layout::of(plan, family, options));
     for rules in layouts.iter().flatten().flat_map(|layout| layout.rules(plan)) {

@@ -71,10 +71,7 @@ impl Dataplane for Nftables {
 }
 
 /// Compiles `plan` as for an empty kernel. The result compiles a change, and gives its bytes.
-pub(crate) fn dry_run(
-    plan: &Plan,
-    settings: &DataplaneSettings,
-) -> Box<dyn FnMut(&Change, &Plan) -> usize> {
+pub(crate) fn dry_run(plan: &Plan, settings: &DataplaneSettings) -> super::Compiler {
     let mut transaction = Transaction::on(TABLE);
     let compile = |family| {
         let (contents, read) = (Contents::of(plan, family)?, |_: &str| Ok::<_, Infallible>(None));

@@ -23,7 +23,8 @@ pub(crate) enum Variant {
 impl Variant {
     pub(crate) const ALL: [Variant; 2] = [Variant::Nft, Variant::Legacy];
 
-    pub(crate) fn other(self) -> Variant {
+    #[cfg(test)]
+    fn other(self) -> Variant {
         match self {
             Variant::Nft => Variant::Legacy,
             Variant::Legacy => Variant::Nft,

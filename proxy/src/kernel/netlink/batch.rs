@@ -2,10 +2,7 @@
 
 use std::net::IpAddr;
 
-use netlink_packet_core::{
-    NLA_F_NESTED, NLM_F_REQUEST, NetlinkBuffer, NetlinkHeader, NetlinkMessage, NetlinkPayload,
-    NetlinkSerializable, NlasIterator,
-};
+use netlink_packet_core::{NLA_F_NESTED, NLM_F_REQUEST, NetlinkBuffer, NlasIterator};
 
 const MESSAGE_HEADER: usize = 16;
 const ATTRIBUTE_HEADER: usize = 4;
@@ -37,20 +34,6 @@ impl Batch {
         message.set_message_type(kind);
         message.set_flags(flags | NLM_F_REQUEST);
         message.set_sequence_number(self.messages);
-        self.messages += 1;
-    }
-
-    /// Appends a request of one of the netlink-packet crates.
-    pub(crate) fn push_typed(&mut self, flags: u16, request: impl NetlinkSerializable) {
-        let mut message =
-            NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(request));
-        message.header.flags = flags | NLM_F_REQUEST;
-        message.header.sequence_number = self.messages;
-        message.finalize();
-        let start = self.bytes.len();
-        self.bytes.resize(start + message.buffer_len(), 0);
-        message.serialize(&mut self.bytes[start..]);
-        pad(&mut self.bytes);
         self.messages += 1;
     }
 

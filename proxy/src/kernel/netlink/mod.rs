@@ -4,4 +4,4 @@ mod batch;
 mod socket;
 
 pub(crate) use batch::{Attributes, Batch, attribute, attributes};
-pub(crate) use socket::{Refusal, Socket};
+pub(crate) use socket::Socket;

@@ -36,8 +36,10 @@ impl Recorded {
 
     /// Reads it as a watch's first list is read, and counts the endpoints.
     pub(crate) fn decode(&self, node_name: &str) -> usize {
-        let chunks = Vec::from_iter(self.bytes.chunks(CHUNK).map(|it| Ok(self.bytes.slice_ref(it))));
-        let body = Body::new(futures::stream::iter(chunks).boxed(), self.is_protobuf, Duration::MAX);
+        let chunks =
+            Vec::from_iter(self.bytes.chunks(CHUNK).map(|it| Ok(self.bytes.slice_ref(it))));
+        let body =
+            Body::new(futures::stream::iter(chunks).boxed(), self.is_protobuf, Duration::MAX);
         let mut endpoints = 0;
         let list = body.list(|slice: EndpointSlice| {
             endpoints += slice.slim(node_name).map_or(0, |slice| slice.endpoints.len());
