@@ -50,10 +50,7 @@ pub(crate) fn prepare_node(settings: &DataplaneSettings) -> Result<()> {
 }
 
 /// Compiles `plan` for an empty kernel, and returns what compiles a change. For the benchmarks.
-pub(crate) fn dry_run(
-    plan: &Plan,
-    settings: &DataplaneSettings,
-) -> Box<dyn FnMut(&Change, &Plan) -> usize> {
+pub(crate) fn dry_run(plan: &Plan, settings: &DataplaneSettings) -> super::Compiler {
     black_box(Edits::between(&State::default(), &compile::whole(plan, settings)));
     for &family in plan.families.keys() {
         black_box(super::xtables::render(&rules::tables(plan, settings, family)));
