@@ -26,7 +26,7 @@ const INSIDE: &str = "SHUNT_GUEST";
 /// slowest at translating code, so `norandmaps` keeps each program at the addresses for which it
 /// was translated before.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 oops=panic norandmaps nokaslr \
-    mitigations=off init_on_alloc=0 audit=0 apparmor=0 nowatchdog no_timer_check tsc=reliable \
+    mitigations=off init_on_alloc=0 audit=0 apparmor=0 nowatchdog no_timer_check \
     cryptomgr.notests transparent_hugepage=never hardened_usercopy=off randomize_kstack_offset=off \
     rcupdate.rcu_expedited=1";
 
