@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 use shunt_lab::{Family, Lab, Mode, Scenario, Source, patience, runner, scenario, within};
 
-use super::{Bystanders, HOST_MODES};
+use super::{Bystanders, ipvs_only_on_request};
 
 const USUAL_SIZE: usize = 400;
 const SERVICE_ADDRESSES: Ipv4Addr = Ipv4Addr::new(10, 100, 0, 0);
@@ -18,7 +18,7 @@ const POD_ADDRESSES: Ipv4Addr = Ipv4Addr::new(10, 128, 0, 0);
 
 pub fn all() -> Vec<Scenario> {
     let from_files = |scenario: Scenario| scenario.source(Source::Manifests).family(Family::V4);
-    let modes = if runner::extent().size.is_some() { &Mode::ALL[..] } else { &HOST_MODES[..] };
+    let modes = ipvs_only_on_request();
     vec![
         from_files(scenario!(many_services_are_served)).unstarted().modes(modes),
         from_files(scenario!(many_endpoints_are_served)).unstarted().modes(modes),
@@ -131,7 +131,7 @@ fn each_limit_of_a_file_is_a_clear_refusal(lab: &Lab) -> Result<()> {
             r#"{{"kind":"Service","metadata":{{"name":"h{index}"}},"spec":{{"clusterIP":"None"}}}}"#
         )
     });
-    let cases = [
+    let mut cases = vec![
         (
             "endpoints.json",
             service("crowd", 0, ports(1)) + &slices("crowd", pods(100_001)),
@@ -156,11 +156,15 @@ fn each_limit_of_a_file_is_a_clear_refusal(lab: &Lab) -> Result<()> {
         (
             "laughs.yaml",
             format!("kind: Laughs\nspec:\n- &a0 [x]\n{}", levels.collect::<String>()),
-            ["laughs.yaml", "cannot parse"],
+            ["laughs.yaml", "alias replay limit"],
         ),
         ("deep.json", "[".repeat(100_000), ["deep.json", "recursion limit"]),
-        ("services.json", headless.collect(), ["skipped", "over the limit of 250000 Services"]),
     ];
+    // A debug build takes too long over so many.
+    if runner::extent().size.is_some() {
+        let complaint = ["skipped", "over the limit of 250000 Services"];
+        cases.push(("services.json", headless.collect(), complaint));
+    }
     for (name, text, complaint) in cases {
         write_manifest(lab, name, &text)?;
         within(3 * patience(), || lab.proxy.logged(&complaint))?;

@@ -19,6 +19,11 @@ const QUICK_CHECKS: [&str; 2] = ["--iptables-sync-period=250ms", "--ipvs-sync-pe
 /// A lab in the guest is dear, so ipvs mode is left out where it would add no code to the test.
 const HOST_MODES: [Mode; 4] = [Mode::Iptables, Mode::IptablesLegacy, Mode::Nftables, Mode::Ebpf];
 
+/// For what the guest runs only when `--size` is given.
+fn ipvs_only_on_request() -> &'static [Mode] {
+    if shunt_lab::runner::extent().size.is_some() { &Mode::ALL } else { &HOST_MODES }
+}
+
 pub fn all() -> Vec<Scenario> {
     let topics = [
         api::all(),
