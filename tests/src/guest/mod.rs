@@ -163,6 +163,7 @@ impl Guest {
             $busybox ln -sf {tools}/modprobe /sbin/modprobe
             $busybox chown -h 0 {resident}
             $busybox ip link set lo up
+            /sbin/modprobe nf_conntrack
             {share}
             set +e
             (cd {folder} && export {INSIDE}={version} {variables} && exec {words}) \
