@@ -15,7 +15,10 @@ pub fn all() -> Vec<Scenario> {
 
 fn sctp_gets_the_same_verdicts_as_tcp(lab: &Lab) -> Result<()> {
     let pods = [&lab.a1, &lab.b1];
-    pods.iter().try_for_each(|pod| pod.serve(Sctp, Network::SERVER_PORT))?;
+    // At one address each: NAT cannot translate the list that a multihomed server announces.
+    for (pod, family) in iproduct!(pods, Family::BOTH) {
+        pod.serve_at(Sctp, SocketAddr::new(pod.ip(family), Network::SERVER_PORT))?;
+    }
     let service = |name| {
         let ports = [(Sctp, 80, Network::SERVER_PORT)];
         lab.service(name).dual_stack().every_frontend().ports(&ports).endpoints(pods)

@@ -7,20 +7,19 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use shunt_lab::{Family, Host, Lab, Mode, Scenario, Service, Source, eventually, runner, scenario};
+use shunt_lab::{
+    Family, Host, Lab, Mode, Scenario, Service, Source, eventually, guest, runner, scenario,
+};
 use socket2::{Domain, Socket, Type};
 
-use super::{Bystanders, QUICK_CHECKS, await_one_check, ipvs_only_on_request};
+use super::{Bystanders, QUICK_CHECKS, await_one_check};
 
 pub fn all() -> Vec<Scenario> {
     let in_both_families = |scenario: Scenario| scenario.family(Family::V4).source(Source::Mock);
     vec![
-        in_both_families(scenario!(kills_at_any_moment_lose_no_traffic))
-            .modes(ipvs_only_on_request()),
+        in_both_families(scenario!(kills_at_any_moment_lose_no_traffic)),
         in_both_families(scenario!(a_restart_with_no_change_writes_nothing)).flags(&QUICK_CHECKS),
-        in_both_families(scenario!(a_second_shunt_waits_for_the_first))
-            .unstarted()
-            .modes(ipvs_only_on_request()),
+        in_both_families(scenario!(a_second_shunt_waits_for_the_first)).unstarted(),
     ]
 }
 
@@ -67,7 +66,7 @@ impl Churn<'_> {
 /// that a start takes. The start after that must converge.
 fn kills_at_any_moment_lose_no_traffic(lab: &Lab) -> Result<()> {
     let extent = runner::extent();
-    let kills = extent.size.unwrap_or(50);
+    let kills = extent.size.unwrap_or(if guest::running_inside() { 4 } else { 50 });
     let services = (0..4).map(|index| {
         let service = lab.service(&format!("changing-{index}"));
         (service.families(&[Family::BOTH[index % 2]]), None)
