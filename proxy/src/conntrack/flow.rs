@@ -1,30 +1,22 @@
 //! Reads and deletes conntrack entries over netlink, a few at a time.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
-use netlink_packet_core::NLM_F_DUMP;
+use netlink_packet_core::{NLA_F_NESTED, NLM_F_DUMP};
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
-use crate::kernel::netlink::{Batch, Socket, attribute, attributes};
+use crate::kernel::conntrack::{
+    Entry, MSG_DELETE, MSG_GET, PROTO_NUMBER, PROTO_PORTS, TUPLE_ORIG, TUPLE_PROTO, header,
+};
+use crate::kernel::netlink::{Batch, Socket, attributes};
 use crate::net::{Family, Protocol};
 
-// From linux/netfilter/nfnetlink_conntrack.h.
-const MSG_GET: u16 = 1 << 8 | 1;
-const MSG_DELETE: u16 = 1 << 8 | 2;
-const TUPLE_ORIG: u16 = 1;
-const TUPLE_REPLY: u16 = 2;
-const MARK: u16 = 8;
 const ID: u16 = 12;
 const ZONE: u16 = 18;
 const FILTER: u16 = 25;
 const FILTER_ORIG_FLAGS: u16 = 1;
-const TUPLE_IP: u16 = 1;
-const TUPLE_PROTO: u16 = 2;
-const PROTO_NUMBER: u16 = 1;
-const PROTO_SOURCE_PORT: u16 = 2;
-const PROTO_DESTINATION_PORT: u16 = 3;
 // From the kernel's nf_internals.h.
 const BY_PROTOCOL: u32 = 1 << 3;
 const BY_DESTINATION_PORT: u32 = 1 << 5;
@@ -49,33 +41,33 @@ pub(super) fn delete_udp(
 ) -> Result<u64> {
     let open = || Socket::open(NETLINK_NETFILTER).context("cannot open ctnetlink");
     let (mut reader, mut writer) = (open()?, open()?);
-    let header = [if family == Family::V4 { libc::AF_INET } else { libc::AF_INET6 } as u8, 0, 0, 0];
-    let (mut deletions, mut deleted) = (Batch::default(), Ok(0));
-    let mut flush = |deletions: &mut Batch| {
-        let sent = send(&mut writer, &std::mem::take(deletions));
-        deleted = std::mem::replace(&mut deleted, Ok(0)).and_then(|so_far: u64| Ok(so_far + sent?));
-    };
-    let dumped = reader.query(&dump_request(&header, port), |_, payload| {
-        let entry = payload.get(header.len()..).unwrap_or_default();
-        if parse(entry).is_some_and(|flow| is_stale(&flow)) {
-            // `parse` found the tuple, without which this message would flush the whole table.
-            // The id spares a newer flow that has the same one.
-            deletions.push(MSG_DELETE, 0, &header, |message| {
-                let named =
-                    attributes(entry).filter(|(kind, _)| [TUPLE_ORIG, ID, ZONE].contains(kind));
-                named.for_each(|(kind, value)| match kind {
-                    TUPLE_ORIG => message.put(kind | netlink_packet_core::NLA_F_NESTED, value),
-                    _ => message.put(kind, value),
-                });
-            });
-            if deletions.len() >= DELETIONS_PER_SEND {
-                flush(&mut deletions);
+    let (mut deletions, mut sent) = (Batch::default(), Vec::new());
+    let dumped = reader.query(&dump_request(&header(family), port), |_, payload| {
+        let Some(Entry { original, reply, mark, attributes: entry }) = Entry::read(payload) else {
+            return;
+        };
+        let flow = Flow { destination: original.ends[1], replier: reply.ends[0], mark };
+        if original.protocol != Protocol::Udp || !is_stale(&flow) {
+            return;
+        }
+        // The entry has its tuple, without which this message would flush the whole table. The
+        // id spares a newer flow that has the same one.
+        deletions.push(MSG_DELETE, 0, &header(family), |message| {
+            for (kind, value) in attributes(entry) {
+                match kind {
+                    TUPLE_ORIG => message.put(kind | NLA_F_NESTED, value),
+                    ID | ZONE => message.put(kind, value),
+                    _ => {}
+                }
             }
+        });
+        if deletions.len() >= DELETIONS_PER_SEND {
+            sent.push(send(&mut writer, &std::mem::take(&mut deletions)));
         }
     });
-    flush(&mut deletions);
+    sent.push(send(&mut writer, &deletions));
     dumped.context("cannot list conntrack entries")?;
-    deleted.map_err(|error: io::Error| error).context("cannot delete conntrack entries")
+    sent.into_iter().sum::<io::Result<u64>>().context("cannot delete conntrack entries")
 }
 
 fn send(socket: &mut Socket, deletions: &Batch) -> io::Result<u64> {
@@ -93,7 +85,7 @@ fn dump_request(header: &[u8], port: Option<u16>) -> Batch {
             tuple.nest(TUPLE_PROTO, |proto| {
                 proto.put(PROTO_NUMBER, &[Protocol::Udp.number()]);
                 if let Some(port) = port {
-                    proto.put(PROTO_DESTINATION_PORT, &port.to_be_bytes());
+                    proto.put(PROTO_PORTS[1], &port.to_be_bytes());
                 }
             });
         });
@@ -103,37 +95,13 @@ fn dump_request(header: &[u8], port: Option<u16>) -> Batch {
     request
 }
 
-fn parse(entry: &[u8]) -> Option<Flow> {
-    let (_, destination) = udp_tuple(attribute(entry, TUPLE_ORIG)?)?;
-    let (replier, _) = udp_tuple(attribute(entry, TUPLE_REPLY)?)?;
-    let mark = attribute(entry, MARK).and_then(|mark| mark.try_into().ok());
-    Some(Flow { destination, replier, mark: mark.map_or(0, u32::from_be_bytes) })
-}
-
-/// Source and destination.
-fn udp_tuple(tuple: &[u8]) -> Option<(SocketAddr, SocketAddr)> {
-    let (ips, proto) = (attribute(tuple, TUPLE_IP)?, attribute(tuple, TUPLE_PROTO)?);
-    if attribute(proto, PROTO_NUMBER)? != [Protocol::Udp.number()] {
-        return None;
-    }
-    let end = |v4_kind: u16, port_kind| {
-        let v4 = attribute(ips, v4_kind).and_then(|ip| <[u8; 4]>::try_from(ip).ok());
-        let v6 = || <[u8; 16]>::try_from(attribute(ips, v4_kind + 2)?).ok();
-        let ip = v4.map(IpAddr::from).or_else(|| v6().map(IpAddr::from))?;
-        Some(SocketAddr::new(ip, u16::from_be_bytes(attribute(proto, port_kind)?.try_into().ok()?)))
-    };
-    Some((end(1, PROTO_SOURCE_PORT)?, end(2, PROTO_DESTINATION_PORT)?))
-}
-
 #[cfg(test)]
 mod tests {
     use std::io::Write;
     use std::process::{Command, Stdio};
 
-    use proptest::prelude::*;
-
     use super::*;
-    use crate::testing::{in_new_network, seeded};
+    use crate::testing::in_new_network;
 
     /// Has the `conntrack` tool make one flow for each source port.
     fn insert(
@@ -183,31 +151,6 @@ mod tests {
                 assert_eq!(delete_udp(family, Some(54), |_| true).unwrap(), 10);
                 assert_eq!(count(), 10);
             });
-        }
-    }
-
-    proptest! {
-        #![proptest_config(seeded(512))]
-
-        #[test]
-        fn a_damaged_entry_is_passed_over_or_read(place in 0..104usize, byte: u8, length in 0..=104usize) {
-            let mut batch = Batch::default();
-            batch.push(0, 0, &[], |entry| {
-                for kind in [TUPLE_ORIG, TUPLE_REPLY] {
-                    entry.nest(kind, |tuple| {
-                        tuple.nest(TUPLE_IP, |ips| (1..=2).for_each(|kind| ips.put(kind, &[10, 0, 0, 1])));
-                        tuple.nest(TUPLE_PROTO, |proto| {
-                            proto.put(PROTO_NUMBER, &[17]);
-                            (2..=3).for_each(|kind| proto.put(kind, &[0, 53]));
-                        });
-                    });
-                }
-            });
-            let mut entry = batch.bytes()[16..].to_vec();
-            prop_assert!(parse(&entry).is_some());
-            prop_assert_eq!(parse(&entry[..length]).is_some(), length == entry.len());
-            entry[place] = byte;
-            parse(&entry);
         }
     }
 }

@@ -1,32 +1,20 @@
 //! What the flow layer asks of conntrack, one connection at a time.
 
 use std::io;
+use std::net::{IpAddr, SocketAddr};
 
 use netlink_packet_core::NLM_F_ACK;
-use shunt_maps::Tuple;
+use shunt_maps::{Address, Tuple};
 
 use super::slots::{address, ip};
+use crate::kernel::conntrack::{Direction, Entry, MSG_GET, MSG_UPDATE, TUPLE_ORIG, header, number};
 use crate::kernel::netlink::{Attributes, Batch, Socket, attribute};
-use crate::net::Protocol;
+use crate::net::{Family, Protocol};
 
-const UPDATE: u16 = 1 << 8;
-const GET: u16 = 1 << 8 | 1;
-const MESSAGE_HEADER: usize = 4;
-
-const CTA_TUPLE_ORIG: u16 = 1;
-const CTA_TUPLE_REPLY: u16 = 2;
 const CTA_STATUS: u16 = 3;
 const CTA_PROTOINFO: u16 = 4;
 const CTA_HELP: u16 = 5;
 const CTA_TIMEOUT: u16 = 7;
-const CTA_MARK: u16 = 8;
-const CTA_TUPLE_IP: u16 = 1;
-const CTA_TUPLE_PROTO: u16 = 2;
-/// Source, then destination.
-const CTA_IP_V4: [u16; 2] = [1, 2];
-const CTA_IP_V6: [u16; 2] = [3, 4];
-const CTA_PROTO_NUM: u16 = 1;
-const CTA_PROTO_PORTS: [u16; 2] = [2, 3];
 const CTA_PROTOINFO_TCP: u16 = 1;
 const CTA_PROTOINFO_TCP_STATE: u16 = 1;
 const CTA_PROTOINFO_TCP_FLAGS: [u16; 2] = [4, 5];
@@ -64,8 +52,8 @@ impl Conntrack {
     /// Finds a connection by either of its directions.
     pub(super) fn find(&mut self, tuple: &Tuple) -> io::Result<Option<Connection>> {
         let mut found = None;
-        let asked = self.0.query(&request(GET, tuple, |_| {}), |_, payload| {
-            found = payload.get(MESSAGE_HEADER..).and_then(|rest| parse(rest, tuple));
+        let asked = self.0.query(&request(MSG_GET, tuple, |_| {}), |_, payload| {
+            found = Entry::read(payload).and_then(|entry| connection(&entry));
         });
         unless_gone(asked).map(|()| found)
     }
@@ -74,7 +62,7 @@ impl Conntrack {
     /// concluded from the last ones that it saw. `timeout`, in seconds, restarts its timer.
     pub(super) fn loosen(&mut self, tuple: &Tuple, timeout: Option<u32>) -> io::Result<()> {
         let flags_and_mask = [BE_LIBERAL, BE_LIBERAL | DATA_UNACKNOWLEDGED | MAXACK_SET];
-        let update = request(UPDATE, tuple, |message| {
+        let update = request(MSG_UPDATE, tuple, |message| {
             message.nest(CTA_PROTOINFO, |info| {
                 info.nest(CTA_PROTOINFO_TCP, |tcp| {
                     CTA_PROTOINFO_TCP_FLAGS.iter().for_each(|kind| tcp.put(*kind, &flags_and_mask));
@@ -98,62 +86,52 @@ pub(super) fn is_tcp(tuple: &Tuple) -> bool {
 }
 
 fn request(kind: u16, tuple: &Tuple, more: impl FnOnce(&mut Attributes<'_>)) -> Batch {
-    let (family, kinds) =
-        if tuple.version == 4 { (libc::AF_INET, CTA_IP_V4) } else { (libc::AF_INET6, CTA_IP_V6) };
+    let family = if tuple.version == 4 { Family::V4 } else { Family::V6 };
+    let end = |address: Address, port: u16| {
+        // An IPv6 packet may carry a mapped address, which must stay one.
+        let as_v6 = IpAddr::from(bytemuck::cast::<_, [u8; 16]>(address));
+        SocketAddr::new(if family == Family::V4 { ip(address) } else { as_v6 }, u16::from_be(port))
+    };
+    let direction = Direction {
+        protocol: if is_tcp(tuple) { Protocol::Tcp } else { Protocol::Udp },
+        ends: [
+            end(tuple.source, tuple.source_port),
+            end(tuple.destination, tuple.destination_port),
+        ],
+    };
     let mut batch = Batch::default();
-    batch.push(kind, NLM_F_ACK, &[family as u8, 0, 0, 0], |message| {
-        message.nest(CTA_TUPLE_ORIG, |nest| {
-            nest.nest(CTA_TUPLE_IP, |addresses| {
-                for (kind, address) in kinds.into_iter().zip([tuple.source, tuple.destination]) {
-                    match tuple.version {
-                        4 => addresses.ip(kind, ip(address)),
-                        _ => addresses.put(kind, bytemuck::bytes_of(&address)),
-                    }
-                }
-            });
-            nest.nest(CTA_TUPLE_PROTO, |ports| {
-                ports.put(CTA_PROTO_NUM, &[tuple.protocol as u8]);
-                ports.put(CTA_PROTO_PORTS[0], &tuple.source_port.to_ne_bytes());
-                ports.put(CTA_PROTO_PORTS[1], &tuple.destination_port.to_ne_bytes());
-            });
-        });
+    batch.push(kind, NLM_F_ACK, &header(family), |message| {
+        direction.write(TUPLE_ORIG, message);
         more(message);
     });
     batch
 }
 
-fn parse(message: &[u8], asked: &Tuple) -> Option<Connection> {
-    let number = |kind| Some(u32::from_be_bytes(attribute(message, kind)?.try_into().ok()?));
+fn connection(entry: &Entry<'_>) -> Option<Connection> {
     let tcp_state = [CTA_PROTOINFO, CTA_PROTOINFO_TCP, CTA_PROTOINFO_TCP_STATE];
-    let stage = match tcp_state.into_iter().try_fold(message, attribute) {
+    let stage = match tcp_state.into_iter().try_fold(entry.attributes, attribute) {
         // ESTABLISHED; then LAST_ACK, TIME_WAIT and CLOSE.
         None | Some([3]) => Stage::Open,
         Some([6..=8]) => Stage::Closed,
         Some(_) => Stage::Between,
     };
     Some(Connection {
-        original: parse_tuple(attribute(message, CTA_TUPLE_ORIG)?, asked)?,
-        reply: parse_tuple(attribute(message, CTA_TUPLE_REPLY)?, asked)?,
-        mark: number(CTA_MARK).unwrap_or(0),
+        original: tuple(entry.original),
+        reply: tuple(entry.reply),
+        mark: entry.mark,
         stage,
-        needs_every_packet: number(CTA_STATUS)? & IPS_SEQ_ADJUST != 0
-            || attribute(message, CTA_HELP).is_some(),
+        needs_every_packet: number(entry.attributes, CTA_STATUS)? & IPS_SEQ_ADJUST != 0
+            || attribute(entry.attributes, CTA_HELP).is_some(),
     })
 }
 
-fn parse_tuple(nest: &[u8], like: &Tuple) -> Option<Tuple> {
-    let (addresses, ports) = (attribute(nest, CTA_TUPLE_IP)?, attribute(nest, CTA_TUPLE_PROTO)?);
-    let [source, destination] = [0, 1].map(|end| match like.version {
-        4 => Some(address(<[u8; 4]>::try_from(attribute(addresses, CTA_IP_V4[end])?).ok()?.into())),
-        _ => bytemuck::try_pod_read_unaligned(attribute(addresses, CTA_IP_V6[end])?).ok(),
-    });
-    let [source_port, destination_port] =
-        CTA_PROTO_PORTS.map(|kind| bytemuck::try_pod_read_unaligned(attribute(ports, kind)?).ok());
-    Some(Tuple {
-        source: source?,
-        destination: destination?,
-        source_port: source_port?,
-        destination_port: destination_port?,
-        ..*like
-    })
+fn tuple(Direction { protocol, ends: [source, destination] }: Direction) -> Tuple {
+    Tuple {
+        source: address(source.ip()),
+        destination: address(destination.ip()),
+        source_port: source.port().to_be(),
+        destination_port: destination.port().to_be(),
+        protocol: protocol.number().into(),
+        version: if source.is_ipv4() { 4 } else { 6 },
+    }
 }

@@ -1,0 +1,127 @@
+//! The words of ctnetlink, from `linux/netfilter/nfnetlink_conntrack.h`.
+
+use std::net::{IpAddr, SocketAddr};
+
+use super::netlink::{Attributes, attribute};
+use crate::net::{Family, Protocol};
+
+pub(crate) const MSG_UPDATE: u16 = 1 << 8;
+pub(crate) const MSG_GET: u16 = 1 << 8 | 1;
+pub(crate) const MSG_DELETE: u16 = 1 << 8 | 2;
+
+pub(crate) const TUPLE_ORIG: u16 = 1;
+pub(crate) const TUPLE_REPLY: u16 = 2;
+const MARK: u16 = 8;
+
+const TUPLE_IP: u16 = 1;
+pub(crate) const TUPLE_PROTO: u16 = 2;
+/// Source, then destination, here and in the next two.
+const IP_V4: [u16; 2] = [1, 2];
+const IP_V6: [u16; 2] = [3, 4];
+pub(crate) const PROTO_PORTS: [u16; 2] = [2, 3];
+pub(crate) const PROTO_NUMBER: u16 = 1;
+
+/// What stands before a message's attributes.
+pub(crate) fn header(family: Family) -> [u8; 4] {
+    [if family == Family::V4 { libc::AF_INET } else { libc::AF_INET6 } as u8, 0, 0, 0]
+}
+
+/// One direction of a connection.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Direction {
+    pub protocol: Protocol,
+    /// Source, then destination.
+    pub ends: [SocketAddr; 2],
+}
+
+impl Direction {
+    pub(crate) fn write(&self, kind: u16, message: &mut Attributes<'_>) {
+        message.nest(kind, |tuple| {
+            tuple.nest(TUPLE_IP, |ips| {
+                for (index, end) in self.ends.iter().enumerate() {
+                    ips.ip(if end.is_ipv4() { IP_V4 } else { IP_V6 }[index], end.ip());
+                }
+            });
+            tuple.nest(TUPLE_PROTO, |proto| {
+                proto.put(PROTO_NUMBER, &[self.protocol.number()]);
+                for (kind, end) in PROTO_PORTS.into_iter().zip(self.ends) {
+                    proto.put(kind, &end.port().to_be_bytes());
+                }
+            });
+        });
+    }
+
+    fn read(tuple: &[u8]) -> Option<Direction> {
+        let (ips, proto) = (attribute(tuple, TUPLE_IP)?, attribute(tuple, TUPLE_PROTO)?);
+        let end = |index: usize| {
+            let v4 = attribute(ips, IP_V4[index]).and_then(|ip| <[u8; 4]>::try_from(ip).ok());
+            let v6 = || <[u8; 16]>::try_from(attribute(ips, IP_V6[index])?).ok();
+            let ip = v4.map(IpAddr::from).or_else(|| v6().map(IpAddr::from))?;
+            let port = attribute(proto, PROTO_PORTS[index])?.try_into().ok()?;
+            Some(SocketAddr::new(ip, u16::from_be_bytes(port)))
+        };
+        let protocol = Protocol::from_number(*attribute(proto, PROTO_NUMBER)?.first()?)?;
+        Some(Direction { protocol, ends: [end(0)?, end(1)?] })
+    }
+}
+
+/// A tracked connection of a protocol that Services have.
+pub(crate) struct Entry<'a> {
+    pub original: Direction,
+    pub reply: Direction,
+    pub mark: u32,
+    /// All of them, for what the fields above leave out.
+    pub attributes: &'a [u8],
+}
+
+impl Entry<'_> {
+    pub(crate) fn read(payload: &[u8]) -> Option<Entry<'_>> {
+        let (_, attributes) = payload.split_first_chunk::<4>()?;
+        Some(Entry {
+            original: Direction::read(attribute(attributes, TUPLE_ORIG)?)?,
+            reply: Direction::read(attribute(attributes, TUPLE_REPLY)?)?,
+            mark: number(attributes, MARK).unwrap_or(0),
+            attributes,
+        })
+    }
+}
+
+pub(crate) fn number(attributes: &[u8], kind: u16) -> Option<u32> {
+    Some(u32::from_be_bytes(attribute(attributes, kind)?.try_into().ok()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::kernel::netlink::Batch;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(512))]
+
+        #[test]
+        fn an_entry_reads_back_whole_or_not_at_all(
+            ip: IpAddr,
+            ports: [u16; 2],
+            place: prop::sample::Index,
+            byte: u8,
+        ) {
+            let ends = ports.map(|port| SocketAddr::new(ip, port));
+            let direction = Direction { protocol: Protocol::Udp, ends };
+            let mut batch = Batch::default();
+            batch.push(MSG_GET, 0, &header(Family::of(ip)), |entry| {
+                direction.write(TUPLE_ORIG, entry);
+                direction.write(TUPLE_REPLY, entry);
+            });
+            let mut payload = batch.bytes()[16..].to_vec();
+            let read = Entry::read(&payload).map(|entry| [entry.original, entry.reply]);
+            prop_assert_eq!(read, Some([direction; 2]));
+            // The last two bytes are padding.
+            let place = place.index(payload.len() - 2);
+            prop_assert!(Entry::read(&payload[..place]).is_none());
+            payload[place] = byte;
+            Entry::read(&payload);
+        }
+    }
+}
