@@ -31,24 +31,29 @@ pub(super) fn read(path: &Path, node_name: &str) -> Result<Objects> {
 
 /// YAML would read one JSON document too, but not several in a row, nor as quickly.
 fn from_json(text: &str, node_name: &str) -> Result<Objects> {
-    Ok(collect(serde_json::Deserializer::from_str(text).into_iter(), node_name)?)
+    let documents = serde_json::Deserializer::from_str(text).into_iter();
+    collect(documents.map(|it| Document::objects(it?)), node_name)
 }
 
 pub(in crate::source) fn from_yaml(text: &str, node_name: &str) -> Result<Objects> {
     let mut bytes = text.as_bytes();
-    Ok(collect(serde_saphyr::read_with_options(&mut bytes, files::yaml_options()), node_name)?)
+    let documents = serde_saphyr::read_with_options(&mut bytes, files::yaml_options()).map(|it| {
+        let Spanned { value, referenced, .. } = it?;
+        Document::objects(value).with_context(|| format!("line {}", referenced.line()))
+    });
+    collect(documents, node_name)
 }
 
-fn collect<E>(
-    documents: impl Iterator<Item = Result<Document, E>>,
+fn collect(
+    documents: impl Iterator<Item = Result<Vec<Found>>>,
     node_name: &str,
-) -> Result<Objects, E> {
+) -> Result<Objects> {
     fn slim<T: Object>(object: &T, node_name: &str) -> Option<(ObjectKey, Arc<T::Slim>)> {
         Some((object.key(), Arc::new(object.slim(node_name)?)))
     }
     let mut objects = Objects::default();
     for document in documents {
-        for found in document?.0 {
+        for found in document? {
             match found {
                 Found::Service(it) => objects.services.extend(slim(&*it, node_name)),
                 Found::Slice(it) => objects.slices.extend(slim(&*it, node_name)),
@@ -65,8 +70,14 @@ enum Found {
     Node(Box<wire::Node>),
 }
 
-/// The objects of one document that concern us.
-struct Document(Vec<Found>);
+/// The objects of one document that concern us. `None` for plain text.
+struct Document(Option<Vec<Found>>);
+
+impl Document {
+    fn objects(self) -> Result<Vec<Found>> {
+        self.0.context("this is text, not a Kubernetes object")
+    }
+}
 
 impl<'de> Deserialize<'de> for Document {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Document, D::Error> {
@@ -79,25 +90,29 @@ impl<'de> Deserialize<'de> for Document {
 struct DocumentVisitor;
 
 impl<'de> Visitor<'de> for DocumentVisitor {
-    type Value = Vec<Found>;
+    type Value = Option<Vec<Found>>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a Kubernetes object or a list of them")
     }
 
-    fn visit_unit<E>(self) -> Result<Vec<Found>, E> {
-        Ok(Vec::new())
+    fn visit_unit<E>(self) -> Result<Self::Value, E> {
+        Ok(Some(Vec::new()))
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Vec<Found>, A::Error> {
+    fn visit_str<E>(self, _: &str) -> Result<Self::Value, E> {
+        Ok(None)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
         let mut found = Vec::new();
         while let Some(Document(item)) = items.next_element()? {
-            found.extend(item);
+            found.extend(item.into_iter().flatten());
         }
-        Ok(found)
+        Ok(Some(found))
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Vec<Found>, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
         let (mut fields, mut items, mut start) = (Map::new(), None, None);
         while let Some(Spanned { value: key, referenced, .. }) =
             map.next_key::<Spanned<String>>()?
@@ -105,7 +120,7 @@ impl<'de> Visitor<'de> for DocumentVisitor {
             // The JSON parser has no spans, and adds a line to the error by itself.
             start = start.or(Some(referenced.line()).filter(|line| *line > 0));
             match key.as_str() {
-                "items" => items = Some(map.next_value::<Document>()?.0),
+                "items" => items = map.next_value::<Document>()?.0,
                 "apiVersion" | "kind" | "metadata" | "spec" | "status" | "addressType"
                 | "endpoints" | "ports" | "subsets" => drop(fields.insert(key, map.next_value()?)),
                 _ => drop(map.next_value::<IgnoredAny>()?),
@@ -115,7 +130,7 @@ impl<'de> Visitor<'de> for DocumentVisitor {
             Some(line) => A::Error::custom(format!("line {line}: {error}")),
             None => A::Error::custom(error),
         };
-        items.map_or_else(|| interpret(Value::Object(fields)).map_err(located), Ok)
+        items.map_or_else(|| interpret(Value::Object(fields)).map_err(located), Ok).map(Some)
     }
 }
 

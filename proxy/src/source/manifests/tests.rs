@@ -90,6 +90,8 @@ fn other_kinds_are_passed_over_whatever_their_shape() {
 ---
 {resources: [web.yaml]}
 ---
+{apiVersion: example.com/v1, kind: Basket, items: [apples]}
+---
 ";
     assert_eq!(read_as("all.yaml", &format!("{others}{WEB}")), Ok(web()));
 }
