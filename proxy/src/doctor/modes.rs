@@ -4,12 +4,14 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use netlink_sys::protocols::NETLINK_ROUTE;
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, FsType, statfs};
 
 use super::{Finding, Grade};
 use crate::config::{DataplaneSettings, DetectLocal, Mode, Policy};
 use crate::dataplane;
+use crate::kernel::netlink::{Batch, Socket};
 use crate::net::Family;
 use crate::plan::{Host, Plan, Planner};
 use crate::state::Cluster;
@@ -75,10 +77,22 @@ fn try_out(mode: Mode, settings: &DataplaneSettings) -> Result<()> {
         // Threads and programs that this thread starts are in the namespace too.
         unshare(CloneFlags::CLONE_NEWNET)
             .context("cannot make a network namespace to try it in")?;
+        raise_loopback()?;
         dataplane::open(mode, settings)?.reconcile(&plan)
     };
     std::thread::scope(|scope| scope.spawn(trial).join())
         .map_err(|_| anyhow!("the trial crashed"))?
+}
+
+/// Until a namespace has a first local route, IPVS takes every backend for a broadcast address.
+fn raise_loopback() -> Result<()> {
+    const LOOPBACK: u32 = 1;
+    let up = libc::IFF_UP as u32;
+    let mut request = Batch::default();
+    // An ifinfomsg: family and type, index, flags, and the flags to change.
+    request.push(libc::RTM_SETLINK, 0, bytemuck::bytes_of(&[0, LOOPBACK, up, up]), |_| {});
+    let refusal = Socket::open(NETLINK_ROUTE)?.execute(&request)?.pop();
+    refusal.map_or(Ok(()), |refusal| Err(refusal.error.into()))
 }
 
 fn trial_plan() -> Result<Plan> {

@@ -115,12 +115,12 @@ fn a_restart_with_no_change_writes_nothing(lab: &Lab) -> Result<()> {
     let web = web.endpoints([&lab.a1, &lab.b1]).source_ranges(["203.0.113.0/24"]);
     lab.apply(&[&web, &lab.service("empty").dual_stack().type_node_port()])?;
     lab.pod.tcp(web.cluster_ip()).answer()?;
-    let before = traces(lab)?;
+    let before = eventually(|| traces(lab, &web))?;
 
     lab.proxy.kill()?;
     lab.proxy.start(lab.launch())?;
     await_one_check(lab)?;
-    let after = traces(lab)?;
+    let after = traces(lab, &web)?;
     ensure!(before == after, "something was written:\n{before}\nbecame\n{after}");
     ensure!(lab.proxy.metric("shunt_repairs_total")? == 0.0, "the proxy saw differences");
     Ok(())
@@ -128,16 +128,23 @@ fn a_restart_with_no_change_writes_nothing(lab: &Lab) -> Result<()> {
 
 /// What any write would change: the count of nftables transactions, and the counters of legacy
 /// rules and IPVS destinations.
-fn traces(lab: &Lab) -> Result<String> {
+fn traces(lab: &Lab, used: &Service) -> Result<String> {
     let counters = match lab.mode() {
         Mode::IptablesLegacy => {
             let rules = lab.node_a.run("iptables-legacy-save -c -t nat")?;
             rules.lines().filter(|rule| rule.contains("DNAT")).join("\n")
         }
         Mode::Ipvs => {
-            let table = lab.node_a.run("ipvsadm -L -n --stats")?;
-            // The packets and bytes are cut off, since a connection may still be closing.
-            table.lines().map(|line| line.split_whitespace().take(3).join(" ")).join("\n")
+            let table =
+                lab.node_a.run(&format!("ipvsadm -L -n --stats -t {}", used.cluster_ip()))?;
+            let server = table.lines().find(|line| line.starts_with("TCP"));
+            // IPVS adds its counters up every two seconds.
+            let connections = server.and_then(|line| line.split_whitespace().nth(2));
+            ensure!(
+                connections == Some("1"),
+                "the server has not counted one connection:\n{table}"
+            );
+            format!("{connections:?}")
         }
         _ => String::new(),
     };

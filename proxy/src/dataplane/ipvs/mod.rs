@@ -137,7 +137,8 @@ impl Ipvs {
         edits: &Edits,
         write_rules: impl FnOnce(&mut Ipvs) -> Result<()>,
     ) -> Result<()> {
-        let opened = self.kernel.write(&edits.opening);
+        // The old backends must stay for as long as the new ones may be missing.
+        let opened = self.kernel.deliver(&edits.opening)?;
         let ruled = write_rules(self);
         // A rule that could not be written must not keep a removed backend in service.
         let closed = self.kernel.write(&edits.closing);

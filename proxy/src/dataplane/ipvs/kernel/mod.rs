@@ -158,9 +158,13 @@ impl Kernel {
         Ok(busy.iter().map(|it| it.backend).collect())
     }
 
-    /// Goes on past a refusal, so that one bad Service does not hold up the others, and then
-    /// fails with the first.
     pub(super) fn write(&mut self, edits: &[Edit]) -> Result<()> {
+        self.deliver(edits)?
+    }
+
+    /// Goes on past a refusal, so that one bad Service does not hold up the others. The inner
+    /// error is the first refusal; the outer one says that some edits never reached the kernel.
+    pub(super) fn deliver(&mut self, edits: &[Edit]) -> Result<Result<()>> {
         let mut first_refusal = None;
         let runs = edits.chunk_by(|one, next| door(one) == door(next));
         for edits in runs.flat_map(|run| run.chunks(EDITS_PER_SEND)) {
@@ -179,7 +183,7 @@ impl Kernel {
                 self.routing.find_link()?;
             }
         }
-        first_refusal.map_or(Ok(()), Err)
+        Ok(first_refusal.map_or(Ok(()), Err))
     }
 
     fn read_server(&mut self, server: &Frontend, options: Options) -> Result<Server> {
