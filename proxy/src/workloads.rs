@@ -1,4 +1,4 @@
-//! What `benches/steps.rs` measures. A benchmark is a crate of its own, so this must be public,
+//! The pure steps that the benchmarks time. They are crates of their own, so this must be public,
 //! but it is no part of shunt's interface.
 
 use std::net::Ipv4Addr;

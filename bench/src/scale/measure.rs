@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use shunt_lab::{Launch, Mode};
 
 use super::workload::Workload;
-use crate::report::{Key, Unit};
+use crate::report::{Figure, Key, Unit};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 pub enum Program {
@@ -82,7 +82,7 @@ impl fmt::Display for Step {
 }
 
 #[derive(Clone, Copy)]
-pub struct Measure(&'static str, pub Unit);
+pub struct Measure(&'static str, Unit);
 
 impl Measure {
     pub fn names(self, key: &Key) -> bool {
@@ -93,19 +93,24 @@ impl Measure {
         let (case, measure) = (step.workload.title().into(), self.0.into());
         Key { case, size: step.size, contender: contender.to_string(), measure }
     }
+
+    pub fn figure(self, step: Step, contender: Contender, value: f64) -> Figure {
+        let key = self.key(step, contender);
+        Figure { key, unit: self.1, rounds: vec![value], unfinished: false }
+    }
 }
 
 pub const START: Measure = Measure("Start to traffic", Unit::Seconds);
 pub const START_CPU: Measure = Measure("CPU of a start, children included", Unit::Seconds);
-pub const START_SYNC_CPU: Measure = Measure("CPU of a start, to plan and write", Unit::Seconds);
 pub const START_CHILD_CPU: Measure = Measure("CPU of a start, children alone", Unit::Seconds);
+pub const COMPILE: Measure = Measure("Compiling a full batch", Unit::Seconds);
 pub const MEMORY: Measure = Measure("Peak memory of the process", Unit::Bytes);
 pub const CHILD_MEMORY: Measure = Measure("Peak memory of its children", Unit::Bytes);
 pub const KERNEL_MEMORY: Measure = Measure("Memory of its kernel objects", Unit::Bytes);
 pub const CHANGE: Measure = Measure("One endpoint change to traffic, median", Unit::Seconds);
 pub const CHANGE_P99: Measure = Measure("One endpoint change to traffic, p99", Unit::Seconds);
 pub const CHANGE_CPU: Measure = Measure("CPU of a change, children included", Unit::Seconds);
-pub const CHANGE_SYNC_CPU: Measure = Measure("CPU of a change, to plan and write", Unit::Seconds);
+pub const PLAN_CHANGE: Measure = Measure("Planning and compiling one change", Unit::Seconds);
 pub const CONNECT_FIRST: Measure = Measure("Connect to the first Service", Unit::Seconds);
 pub const CONNECT_MIDDLE: Measure = Measure("Connect to the middle Service", Unit::Seconds);
 pub const CONNECT_LAST: Measure = Measure("Connect to the last Service", Unit::Seconds);

@@ -4,6 +4,7 @@ mod bout;
 mod cluster;
 mod guest;
 mod measure;
+mod pure;
 mod schedule;
 mod site;
 mod targets;
@@ -92,7 +93,10 @@ impl<'a> Run<'a> {
         let (in_guest, here): (Vec<_>, Vec<_>) =
             trials.into_iter().partition(|(contender, _)| contender.mode == Mode::Ipvs);
         for (contender, works) in here.iter().filter(|(_, works)| works != &[Work::Idle]) {
-            self.take(&contender.to_string(), |lab| bout::alone(lab, setting, *contender, works))?;
+            self.take(&contender.to_string(), |lab| {
+                let pure = pure::figures(setting.step, *contender, works)?;
+                Ok([bout::alone(lab, setting, *contender, works)?, pure].concat())
+            })?;
         }
         let idlers = here.iter().filter(|(_, works)| works.contains(&Work::Idle));
         let idlers = idlers.map(|(contender, _)| *contender);

@@ -73,15 +73,12 @@ fn growth() -> Vec<Target> {
             });
         }
     }
-    add("CPU to plan and write a change at 10000, against 100", &ON_THIS_KERNEL, &|mode| {
-        let at = |size| ours(CHANGE_SYNC_CPU, size, mode);
+    add("Planning and compiling a change at 10000, against 100", &ON_THIS_KERNEL, &|mode| {
+        let at = |size| ours(PLAN_CHANGE, size, mode);
         (at(10_000), Goal::AtMostTimes(1.5, at(100)))
     });
-    add("CPU to plan and compile 5000, against the restore's", &Mode::IPTABLES, &|mode| {
-        (
-            ours(START_SYNC_CPU, 5000, mode),
-            Goal::TimesBelow(10.0, ours(START_CHILD_CPU, 5000, mode)),
-        )
+    add("Compiling 5000, against the restore's CPU time", &Mode::IPTABLES, &|mode| {
+        (ours(COMPILE, 5000, mode), Goal::TimesBelow(10.0, ours(START_CHILD_CPU, 5000, mode)))
     });
     add("Lag late in 100 changes a second, at 10000", &[Nftables, Ebpf], &|mode| {
         (ours(ROLLING_LAG, 10_000, mode), Goal::Under(0.05))

@@ -103,9 +103,6 @@ impl<'a> Trial<'a> {
         let cpu = self.settle()?;
         self.record(measure::START_CPU, cpu.total());
         self.record(measure::START_CHILD_CPU, cpu.children);
-        if !self.contender.is_peer() {
-            self.record(measure::START_SYNC_CPU, cpu.other_threads());
-        }
         let kernel = usage::kernel_memory()?.saturating_sub(kernel_before);
         self.record(measure::KERNEL_MEMORY, kernel as f64);
         Ok(())
@@ -135,9 +132,6 @@ impl<'a> Trial<'a> {
         self.record(measure::CHANGE, quantile(&times, 0.5));
         self.record(measure::CHANGE_P99, quantile(&times, 0.99));
         self.record(measure::CHANGE_CPU, cpu.total() / count);
-        if !self.contender.is_peer() {
-            self.record(measure::CHANGE_SYNC_CPU, cpu.other_threads() / count);
-        }
         Ok(())
     }
 
@@ -229,8 +223,7 @@ impl<'a> Trial<'a> {
     }
 
     pub fn record(&mut self, measure: Measure, value: f64) {
-        let key = measure.key(self.setting.step, self.contender);
-        self.figures.push(Figure { key, unit: measure.1, rounds: vec![value], unfinished: false });
+        self.figures.push(measure.figure(self.setting.step, self.contender, value));
     }
 
     fn launch(&self) -> Result<Instant> {

@@ -15,38 +15,25 @@ const KIB: u64 = 1024;
 #[derive(Clone, Copy)]
 pub struct Cpu {
     pub own: f64,
-    /// The part of `own` that the first thread used.
-    pub first_thread: f64,
     /// Of the children that have ended.
     pub children: f64,
 }
 
 impl Cpu {
     pub fn of(pid: Pid) -> Result<Cpu> {
-        let process = Process::new(pid.as_raw())?;
-        let stat = process.stat()?;
+        let stat = Process::new(pid.as_raw())?.stat()?;
         Ok(Cpu {
-            first_thread: process.schedstat()?.sum_exec_runtime as f64 / 1e9,
             own: Duration::from(clock_gettime(clock_getcpuclockid(pid)?)?).as_secs_f64(),
             children: (stat.cutime + stat.cstime) as f64 / procfs::ticks_per_second() as f64,
         })
     }
 
     pub fn since(self, earlier: Cpu) -> Cpu {
-        Cpu {
-            own: self.own - earlier.own,
-            first_thread: self.first_thread - earlier.first_thread,
-            children: self.children - earlier.children,
-        }
+        Cpu { own: self.own - earlier.own, children: self.children - earlier.children }
     }
 
     pub fn total(self) -> f64 {
         self.own + self.children
-    }
-
-    /// shunt watches and decodes on its first thread, and plans, compiles and writes on others.
-    pub fn other_threads(self) -> f64 {
-        self.own - self.first_thread
     }
 }
 
