@@ -1,14 +1,17 @@
 //! Inputs near the limits are served, and those past them refused. `cargo xtask limits` runs the
-//! first two scenarios at full size.
+//! first three scenarios at full size.
 
 use std::fmt::Display;
 use std::fs::{self, File};
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use shunt_lab::{Family, Lab, Mode, Scenario, Source, patience, runner, scenario, within};
+use shunt_lab::{
+    Family, Lab, Mode, Protocol, Scenario, Source, eventually, patience, runner, scenario, within,
+};
 
 use super::{Bystanders, ipvs_only_on_request};
 
@@ -22,6 +25,7 @@ pub fn all() -> Vec<Scenario> {
     vec![
         from_files(scenario!(many_services_are_served)).unstarted().modes(modes),
         from_files(scenario!(many_endpoints_are_served)).unstarted().modes(modes),
+        from_files(scenario!(many_udp_flows_are_cleared)).modes(&[Mode::Nftables]),
         // No mode sees what is refused.
         from_files(scenario!(each_limit_of_a_file_is_a_clear_refusal)).modes(&[Mode::Nftables]),
         scenario!(an_oversized_object_blocks_no_other)
@@ -96,6 +100,31 @@ fn many_endpoints_are_served(lab: &Lab) -> Result<()> {
     probe.reaches(&[&lab.gateway])?.on_port(8080)?;
     let backends = lab.proxy.metric("shunt_backends")?;
     ensure!(backends >= count as f64, "only {backends} backends are programmed");
+    Ok(())
+}
+
+/// kubernetes/kubernetes#129982
+fn many_udp_flows_are_cleared(lab: &Lab) -> Result<()> {
+    const PORTS: Range<u16> = 1000..1100;
+    let count = runner::extent().size.unwrap_or(USUAL_SIZE);
+    let ports = PORTS.map(|port| (Protocol::Udp, port, 9)).collect_vec();
+    let dns = lab.service("dns").ports(&ports);
+    lab.apply(&dns.endpoints([&lab.a1]))?;
+    let clients = (0..count / PORTS.len()).map(|_| lab.pod.socket(lab.family, Protocol::Udp));
+    let clients: Vec<_> = clients.try_collect()?;
+    for (client, port) in clients.iter().cartesian_product(PORTS) {
+        client.send_to(b"?", &SocketAddr::new(dns.cluster_ip().ip(), port).into())?;
+    }
+
+    let (before, start) = (lab.proxy.usage()?.peak_kib, Instant::now());
+    lab.apply(&dns.endpoints([&lab.a2]))?;
+    let deleted = eventually(|| {
+        let deleted = lab.proxy.metric("kubeproxy_conntrack_reconciler_deleted_entries_total")?;
+        ensure!(deleted as usize >= clients.len() * PORTS.len(), "{deleted} flows are cleared");
+        Ok(deleted)
+    })?;
+    let (took, growth) = (start.elapsed(), lab.proxy.usage()?.peak_kib - before);
+    eprintln!("{deleted} UDP flows cleared in {took:.1?}, with {growth} KiB more at the peak");
     Ok(())
 }
 
