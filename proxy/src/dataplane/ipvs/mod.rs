@@ -30,7 +30,7 @@ use crate::net::Family;
 use crate::plan::{Backend, Change, Frontend, Plan};
 
 pub(crate) fn open(settings: &DataplaneSettings) -> Result<Box<dyn Dataplane>> {
-    let mut kernel = tuning::load()?;
+    let mut kernel = tuning::load(&settings.ipvs.scheduler)?;
     kernel.require(&settings.ipvs.scheduler)?;
     let host = Host::default();
     let variant = host.variant()?;
@@ -46,7 +46,7 @@ pub(crate) fn open(settings: &DataplaneSettings) -> Result<Box<dyn Dataplane>> {
 
 /// Sets the mode's sysctls and timeouts and nothing else, for `--init-only`.
 pub(crate) fn prepare_node(settings: &DataplaneSettings) -> Result<()> {
-    tuning::tune(&mut tuning::load()?, &settings.ipvs)
+    tuning::tune(&mut tuning::load(&settings.ipvs.scheduler)?, &settings.ipvs)
 }
 
 /// Compiles `plan` for an empty kernel, and returns what compiles a change. For the benchmarks.

@@ -1,5 +1,6 @@
 //! The modules, sysctls and timeouts that the mode needs.
 
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::Result;
@@ -8,13 +9,25 @@ use super::kernel::{self, Kernel};
 use crate::config::IpvsSettings;
 use crate::kernel::sysctl;
 
-/// Opens IPVS, loading its module if need be. Netlink alone does not load this one.
-pub(super) fn load() -> Result<Kernel> {
+/// Opens IPVS, with its module and the scheduler's loaded.
+pub(super) fn load(scheduler: &str) -> Result<Kernel> {
+    // Netlink alone does not load this one.
     if !kernel::has_ipvs() {
-        let outcome = Command::new("modprobe").arg("ip_vs").stderr(Stdio::null()).status();
-        tracing::debug!(?outcome, "ran modprobe ip_vs");
+        modprobe("ip_vs");
+    }
+    // The kernel would load this one under its IPVS lock. For `lblc` and `lblcr` that deadlocks
+    // with a pod's network being torn down.
+    let module = format!("ip_vs_{scheduler}");
+    if !Path::new("/sys/module").join(&module).exists() {
+        modprobe(&module);
     }
     Kernel::open()
+}
+
+/// A failure shows when the module is needed.
+fn modprobe(module: &str) {
+    let outcome = Command::new("modprobe").arg(module).stderr(Stdio::null()).status();
+    tracing::debug!(?outcome, module, "ran modprobe");
 }
 
 pub(super) fn tune(kernel: &mut Kernel, settings: &IpvsSettings) -> Result<()> {

@@ -103,7 +103,7 @@ fn ipvsadm_restores_from_render_what_the_mode_writes() {
     on_a_node(|| {
         let (plan, mut settings) = (every_kind(), DataplaneSettings::default());
         settings.ipvs.scheduler = "mh".into();
-        let mut kernel = tuning::load().unwrap();
+        let mut kernel = tuning::load("mh").unwrap();
         kernel
             .write(&Edits::between(&State::default(), &compile::whole(&plan, &settings)).opening)
             .unwrap();
@@ -122,12 +122,27 @@ fn ipvsadm_restores_from_render_what_the_mode_writes() {
 #[ignore = "runs in the guest"]
 fn every_scheduler_of_the_kernel_is_found_and_a_missing_one_is_named() {
     on_a_node(|| {
-        let mut kernel = tuning::load().unwrap();
-        for scheduler in "rr wrr lc wlc lblc lblcr sh dh sed nq mh fo ovf".split(' ') {
-            kernel.require(scheduler).unwrap();
+        for scheduler in "rr wrr lc wlc sh dh sed nq mh fo ovf".split(' ') {
+            tuning::load(scheduler).unwrap().require(scheduler).unwrap();
         }
+        let mut kernel = tuning::load("best").unwrap();
         let error = kernel.require("best").unwrap_err().to_string();
         assert!(error.contains("module ip_vs_best"), "{error}");
         assert_eq!(kernel.list_servers().unwrap(), []);
     });
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn the_locality_schedulers_load_while_pods_come_and_go() {
+    let loader = std::thread::spawn(|| {
+        for scheduler in ["lblc", "lblcr"] {
+            on_a_node(|| tuning::load(scheduler).unwrap().require(scheduler).unwrap());
+        }
+    });
+    // A deadlock stops this loop too, and the guest runs out of time.
+    for _ in (0..1000).take_while(|_| !loader.is_finished()) {
+        in_new_network(|| {});
+    }
+    loader.join().unwrap();
 }
