@@ -107,13 +107,7 @@ fn busy_flows_bypass_netfilter(lab: &Lab) -> Result<()> {
 fn short_flows_and_those_of_no_service_are_left_alone(lab: &Lab) -> Result<()> {
     let web = lab.service("web").type_node_port().endpoints([&lab.a1]);
     lab.apply(&web)?;
-    eventually(|| {
-        ensure!(
-            lab.proxy.metric(r#"shunt_fast_path_active{layer="flow"}"#)? == 1.0,
-            "no flow layer"
-        );
-        Ok(())
-    })?;
+    crate::fast_path_lifecycle::layers_become(lab, true, true)?;
     for protocol in [Tcp, Udp] {
         lab.outside.to(protocol, web.node_port(&lab.node_a)).sample(20)?;
         let mut direct = lab.pod.to(protocol, (lab.a1.ip(lab.family), 8080).into()).open()?;

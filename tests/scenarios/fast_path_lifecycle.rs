@@ -30,7 +30,7 @@ pub fn all() -> Vec<Scenario> {
 
 const PINS: &str = "/sys/fs/bpf/shunt";
 
-fn layers_become(lab: &Lab, socket: bool, flow: bool) -> Result<()> {
+pub fn layers_become(lab: &Lab, socket: bool, flow: bool) -> Result<()> {
     eventually(|| {
         for (layer, wanted) in [("socket", socket), ("flow", flow)] {
             let active =

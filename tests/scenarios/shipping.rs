@@ -5,6 +5,8 @@ use http::Method;
 use serde_json::{Value, json};
 use shunt_lab::{Family, Lab, Mode, Network, Pod, Scenario, Source, scenario};
 
+use crate::fast_path_lifecycle::layers_become;
+
 const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy");
 
 pub fn all() -> Vec<Scenario> {
@@ -72,11 +74,6 @@ fn carries_traffic(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-fn active_layers(lab: &Lab) -> Result<[f64; 2]> {
-    let active = |layer| lab.proxy.metric(&format!("shunt_fast_path_active{{layer=\"{layer}\"}}"));
-    Ok([active("socket")?, active("flow")?])
-}
-
 fn the_api_server_accepts_our_manifests(lab: &Lab) -> Result<()> {
     let admin = lab.folder().join("admin.conf");
     std::fs::write(&admin, lab.api()?.kubeconfig(Family::V4, "admin").to_string())?;
@@ -108,7 +105,7 @@ fn our_daemon_set_runs_on_its_own_account_and_follows_its_token(lab: &Lab) -> Re
     pod.rotate_token(&tokens[1])?;
     carries_traffic(lab)?;
     ensure!((probe("livenessProbe")?, probe("readinessProbe")?) == (200, 200));
-    ensure!(active_layers(lab)? == [1.0, 1.0], "{:?}", active_layers(lab));
+    layers_become(lab, true, true)?;
     let log = lab.proxy.log();
     ensure!(!log.contains("forbidden") && !tokens.iter().any(|token| log.contains(token)));
     Ok(())
@@ -121,7 +118,7 @@ fn kube_proxys_daemon_set_needs_only_our_image(lab: &Lab) -> Result<()> {
     Pod::start(lab, manifests.of_kind("DaemonSet")?, &config, &token)?;
     carries_traffic(lab)?;
     if lab.mode() == Mode::Ebpf {
-        ensure!(active_layers(lab)? == [0.0, 1.0], "{:?}", active_layers(lab));
+        layers_become(lab, false, true)?;
         lab.proxy.logged(&["WARN", "cgroup"])?;
         lab.proxy.logged(&["WARN", "/sys/fs/bpf"])?;
     } else if Mode::IPTABLES.contains(&lab.mode()) {
