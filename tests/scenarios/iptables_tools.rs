@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use shunt_lab::{Family, Lab, Mode, Scenario, Source, eventually, scenario, tools};
 
+use crate::commands::shunt;
+
 pub fn all() -> Vec<Scenario> {
     let with_own_path = |scenario: Scenario| {
         let scenario =
@@ -22,7 +24,25 @@ pub fn all() -> Vec<Scenario> {
         with_own_path(scenario!(nftables_mode_needs_no_iptables)).modes(&[Mode::Nftables]),
         scenario!(a_change_waits_for_the_xtables_lock).modes(&[Mode::IptablesLegacy]),
         with_own_path(scenario!(rules_and_localhost_connections_are_counted)),
+        scenario!(a_check_reads_no_table_that_only_shunt_wrote)
+            .modes(&[Mode::Iptables])
+            .unstarted()
+            .shunt_only(),
     ]
+}
+
+/// The families are written at once, and neither may take the other's writes for a stranger's.
+fn a_check_reads_no_table_that_only_shunt_wrote(lab: &Lab) -> Result<()> {
+    let web = lab.service("web").endpoints([&lab.a1]);
+    lab.put(&web)?;
+    lab.restart(lab.launch())?;
+    lab.apply(&web.endpoints([&lab.a2]))?;
+    // It is answered between syncs, so the last one's tool has ended.
+    shunt(lab, "services")?.says(&["default/web"])?;
+    let before = lab.proxy.children_mark()?;
+    shunt(lab, &format!("explain {}", web.cluster_ip()))?.succeeds()?;
+    ensure!(lab.proxy.children_mark()? == before, "the check ran a tool");
+    Ok(())
 }
 
 fn a_failing_restore_loses_no_change(lab: &Lab) -> Result<()> {

@@ -66,18 +66,13 @@ fn persistent_affinity_in_ipvs(lab: &Lab) -> Result<()> {
 }
 
 fn an_endpoint_change_starts_no_process(lab: &Lab) -> Result<()> {
-    // Every child that has ended adds its page faults to this field.
-    let children = || -> Result<String> {
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", lab.proxy.pid()?))?;
-        Ok(stat.split(' ').nth(10).context("a short stat line")?.to_owned())
-    };
     let web = lab.service("web").every_frontend().affinity(60);
     lab.apply(&web.endpoints([&lab.a1]))?;
-    let before = children()?;
-    ensure!(before != "0", "the start ran iptables, and that should show");
+    let before = lab.proxy.children_mark()?;
+    ensure!(before > 0, "the start ran iptables, and that should show");
     lab.apply(&[web.endpoints([&lab.a2]), lab.service("new").every_frontend()])?;
     lab.outside.tcp(web.load_balancer()).reaches(&[&lab.a2])?;
-    ensure!(children()? == before, "a process was started");
+    ensure!(lab.proxy.children_mark()? == before, "a process was started");
     Ok(())
 }
 

@@ -94,6 +94,12 @@ impl Proxy {
         })
     }
 
+    /// Grows with each tool that the proxy has run: it counts the page faults of ended children.
+    pub fn children_mark(&self) -> Result<u64> {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.pid()?))?;
+        Ok(stat.split(' ').nth(10).context("a short stat line")?.parse()?)
+    }
+
     /// The status of `/healthz` or `/livez`.
     pub fn health(&self, path: &str) -> Result<u16> {
         Ok(self.node().http_get((Family::V4.loopback(), HEALTH_PORT).into(), path)?.status)

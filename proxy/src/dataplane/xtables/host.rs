@@ -3,8 +3,7 @@
 use std::fmt;
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use anyhow::Result;
 use itertools::iproduct;
@@ -59,7 +58,16 @@ pub(crate) struct Host(Arc<Shared>);
 #[derive(Debug, Default)]
 struct Shared {
     plain: OnceLock<Variant>,
-    own_transactions: AtomicU32,
+    ledger: Mutex<Ledger>,
+}
+
+/// Tells others' nftables transactions from our own.
+#[derive(Debug, Default)]
+struct Ledger {
+    own: u32,
+    running_batches: u32,
+    /// As last counted with no batch running.
+    foreign: u32,
 }
 
 impl Host {
@@ -183,25 +191,35 @@ impl Tool {
         Ok(match self.variant {
             Variant::Legacy => Stamp::Legacy(probe::legacy_info(self.family, table)?),
             Variant::Nft => {
-                // In this order, a transaction of ours on another thread can only make the count
-                // too low, and so never hides a later foreign one.
-                let generation = probe::nft_generation()?;
-                let own = self.host.0.own_transactions.load(Ordering::SeqCst);
-                Stamp::ForeignTransactions(generation.wrapping_sub(own))
+                let mut ledger = self.ledger();
+                // Nothing tells how far a running batch has got, and an older count hides nothing
+                // from a later check.
+                if ledger.running_batches == 0 {
+                    ledger.foreign = probe::nft_generation()?.wrapping_sub(ledger.own);
+                }
+                Stamp::ForeignTransactions(ledger.foreign)
             }
         })
     }
 
-    /// To be called before the transaction is committed.
-    pub(super) fn count_transaction(&self) {
+    pub(super) fn batch_begins(&self) {
+        self.ledger().running_batches += u32::from(self.variant == Variant::Nft);
+    }
+
+    /// `transactions` is unknown after a failure, and no earlier stamp may then match again.
+    pub(super) fn batch_ended(&self, transactions: Option<u32>) {
         if self.variant == Variant::Nft {
-            self.host.0.own_transactions.fetch_add(1, Ordering::SeqCst);
+            let mut ledger = self.ledger();
+            ledger.running_batches -= 1;
+            ledger.own = match transactions {
+                Some(transactions) => ledger.own.wrapping_add(transactions),
+                None => ledger.own.wrapping_sub(1 << 16),
+            };
         }
     }
 
-    /// After a failure the count is unknown, so no earlier stamp may match again.
-    pub(super) fn void_stamps(&self) {
-        self.host.0.own_transactions.fetch_sub(1 << 16, Ordering::SeqCst);
+    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.host.0.ledger.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -22,11 +22,12 @@ pub(super) struct Restore<'a> {
     running: Option<Result<(Process, BufWriter<ChildStdin>)>>,
     /// The open transaction's table, with the chains and rules that it has named.
     open: Option<(Table, usize, usize)>,
+    transactions: u32,
 }
 
 impl<'a> Restore<'a> {
     pub(super) fn new(tool: &'a Tool) -> Restore<'a> {
-        Restore { tool, running: None, open: None }
+        Restore { tool, running: None, open: None, transactions: 0 }
     }
 
     /// Repairs of one table that follow each other make one transaction.
@@ -65,8 +66,8 @@ impl<'a> Restore<'a> {
             process.finish()?;
             sent.context("iptables-restore did not read the whole batch")
         });
+        self.tool.batch_ended(outcome.is_ok().then_some(self.transactions));
         if outcome.is_err() {
-            self.tool.void_stamps();
             metrics::restore_failed(self.tool.family);
         }
         outcome
@@ -75,7 +76,7 @@ impl<'a> Restore<'a> {
     fn commit(&mut self) {
         if let Some((table, _, rules)) = self.open.take() {
             metrics::rules_written(self.tool.family, table, rules);
-            self.tool.count_transaction();
+            self.transactions += 1;
             self.send("COMMIT\n");
         }
     }
@@ -89,6 +90,7 @@ impl<'a> Restore<'a> {
 }
 
 fn start(tool: &Tool) -> Result<(Process, BufWriter<ChildStdin>)> {
+    tool.batch_begins();
     let mut command = Command::new(tool.program() + "-restore");
     command.args(["-w", LOCK_WAIT, "--noflush"]).stdin(Stdio::piped()).stdout(Stdio::null());
     let mut process = Process::start(&mut command)?;
