@@ -59,6 +59,8 @@ pub fn idle(lab: &Lab, setting: &Setting<'_>, contenders: &[Contender]) -> Resul
         let mut trial = Trial::new(site, setting, *contender);
         if within_limit(trial.start()).map_err(|error| lab.with_logs(error))? {
             trial.figures.clear();
+            // The first check after a write reads legacy tables whole, and is no idle one.
+            trial.ask_for_a_check()?;
             trials.push(trial);
         }
     }

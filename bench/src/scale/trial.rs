@@ -218,6 +218,18 @@ impl<'a> Trial<'a> {
         Ok(())
     }
 
+    /// Has shunt check its rules now, as a question about a Service does.
+    pub fn ask_for_a_check(&self) -> Result<()> {
+        let Some(service) = self.sampled().pop().filter(|_| !self.contender.is_peer()) else {
+            return Ok(());
+        };
+        let mut command = self.site.proxy.bare_command(&self.contender.launch())?;
+        command.args(["explain", &service.frontend().to_string()]);
+        let output = self.site.proxy.node().output(command)?;
+        ensure!(output.status.success(), "{output:?}");
+        Ok(())
+    }
+
     pub fn cpu(&self) -> Result<Cpu> {
         Cpu::of(self.pid()?)
     }
