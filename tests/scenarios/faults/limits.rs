@@ -107,7 +107,8 @@ fn many_endpoints_are_served(lab: &Lab) -> Result<()> {
 fn many_udp_flows_are_cleared(lab: &Lab) -> Result<()> {
     const PORTS: Range<u16> = 1000..1100;
     let count = runner::extent().size.unwrap_or(USUAL_SIZE);
-    let ports = PORTS.map(|port| (Protocol::Udp, port, 9)).collect_vec();
+    // NAT has only 64,512 source ports towards one target port.
+    let ports = PORTS.map(|port| (Protocol::Udp, port, port)).collect_vec();
     let dns = lab.service("dns").ports(&ports);
     lab.apply(&dns.endpoints([&lab.a1]))?;
     let clients = (0..count / PORTS.len()).map(|_| lab.pod.socket(lab.family, Protocol::Udp));
