@@ -37,6 +37,10 @@ mod take_over;
 mod traffic_policy;
 
 fn main() -> anyhow::Result<std::process::ExitCode> {
+    shunt_lab::runner::main(all)
+}
+
+fn all() -> Vec<shunt_lab::Scenario> {
     let mut scenarios = Vec::new();
     scenarios.extend(affinity::all());
     scenarios.extend(bad_input::all());
@@ -73,5 +77,5 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
     scenarios.extend(shipping::all());
     scenarios.extend(take_over::all());
     scenarios.extend(traffic_policy::all());
-    shunt_lab::runner::main(scenarios)
+    scenarios
 }

@@ -27,7 +27,7 @@ static IDLE: Mutex<Vec<Lab>> = Mutex::new(Vec::new());
 static EXTENT: OnceLock<Extent> = OnceLock::new();
 
 /// How far the scenarios go that can go further than the usual run has time for.
-#[derive(Args, Clone, Copy, Default)]
+#[derive(Args, Clone, Copy)]
 pub struct Extent {
     /// The number of kills, seeds, endpoint changes or Services
     #[arg(long)]
@@ -38,7 +38,7 @@ pub struct Extent {
 }
 
 pub fn extent() -> Extent {
-    EXTENT.get().copied().unwrap_or_default()
+    *EXTENT.get().expect("the runner has read its options")
 }
 
 #[derive(Parser)]
@@ -79,11 +79,11 @@ struct Case {
     kernel: Option<Kernel>,
 }
 
-/// The `main` of a test binary.
-pub fn main(scenarios: Vec<Scenario>) -> Result<ExitCode> {
+/// The `main` of a test binary. The list of scenarios may depend on [`extent`].
+pub fn main(scenarios: fn() -> Vec<Scenario>) -> Result<ExitCode> {
     let mut options = Options::parse();
     EXTENT.get_or_init(|| options.extent);
-    let mut cases = scenarios.iter().flat_map(|scenario| options.cases(scenario)).collect_vec();
+    let mut cases = scenarios().iter().flat_map(|scenario| options.cases(scenario)).collect_vec();
     cases.retain(|case| !options.harness.is_filtered_out(&Trial::test(case.name(), || Ok(()))));
     // Neighbours can share a lab.
     cases.sort_by_key(|case| case.setup.clone());
@@ -105,6 +105,7 @@ pub fn main(scenarios: Vec<Scenario>) -> Result<ExitCode> {
     let labs = if guest::running_inside() { 2 } else { LABS_AT_ONCE };
     options.harness.test_threads.get_or_insert(labs);
     trials.extend(here.into_iter().map(|case| case.into_trial(options.times)));
+    ensure!(!trials.is_empty() || extent().size.is_none(), "no scenario fits these options");
     if !options.harness.list && !trials.is_empty() {
         sandbox::enter()?;
     }
