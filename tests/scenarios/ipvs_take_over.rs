@@ -1,5 +1,7 @@
 //! Entering and leaving ipvs mode under traffic.
 
+use std::net::SocketAddr;
+
 use anyhow::{Result, ensure};
 use itertools::iproduct;
 use shunt_lab::Mode::{Ebpf, Iptables, Ipvs, Nftables};
@@ -30,6 +32,15 @@ fn published(lab: &Lab) -> Result<Service> {
     let web = lab.service("web").dual_stack().type_load_balancer().endpoints([&lab.a1, &lab.b1]);
     lab.put(&web)?;
     Ok(web)
+}
+
+/// kube-proxy writes its sets and its servers at different times, so a stop between the two
+/// leaves a server that no set lists. Returns that server.
+fn stop_in_mid_sync(lab: &Lab, web: &Service) -> Result<SocketAddr> {
+    lab.proxy.stop()?;
+    let server = SocketAddr::new(web.cluster_ip().ip(), 81);
+    lab.node_a.run(&format!("ipvsadm -A -t {server} -s rr"))?;
+    Ok(server)
 }
 
 /// Restarts the proxy as `next` under traffic, and waits until `is_left` accepts no part of the
@@ -90,10 +101,12 @@ fn from_kube_proxys_ipvs_mode_and_back(lab: &Lab) -> Result<()> {
     let gone = lab.service("gone").dual_stack().type_node_port().endpoints([&lab.a1]);
     lab.put(&gone)?;
     lab.restart(&kube_proxy())?;
-    lab.proxy.stop()?;
+    let unlisted = stop_in_mid_sync(lab, &web)?;
     lab.remove(&gone)?;
 
-    let stale = Family::BOTH.map(|family| gone.families(&[family]).frontends(&lab.node_a)).concat();
+    let mut stale =
+        Family::BOTH.map(|family| gone.families(&[family]).frontends(&lab.node_a)).concat();
+    stale.push(unlisted);
     let is_left = |line: &str| {
         line.starts_with("KUBE-")
             || stale.iter().any(|server| line.contains(&format!(" {server} ")))
@@ -111,6 +124,7 @@ fn from_kube_proxys_ipvs_mode_to_nftables_within_exclude_cidrs(lab: &Lab) -> Res
     let spared = lab.service("spared").endpoints([&lab.a1]);
     lab.put(&spared)?;
     lab.restart(&kube_proxy())?;
+    stop_in_mid_sync(lab, &web)?;
 
     let server = format!(" {} ", spared.cluster_ip());
     let exclusion =

@@ -96,7 +96,7 @@ impl Kernel {
     }
 
     /// Our sets and their entries, and nothing else.
-    pub(super) fn read_sets(&mut self) -> Result<State> {
+    fn read_sets(&mut self) -> Result<State> {
         let mut state = State::default();
         let names = self.set_names()?;
         for set in iproduct!(Set::ALL, Family::ALL).map(|(set, family)| set.of(family)) {
