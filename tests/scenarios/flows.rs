@@ -28,6 +28,8 @@ pub fn all() -> Vec<Scenario> {
         scenario!(tcp_connections_outlive_their_endpoints_removal),
         scenario!(esipp_connections_outlive_clean_ups_and_other_changes),
         scenario!(a_reused_source_port_goes_promptly_to_a_live_backend),
+        scenario!(one_source_port_reaches_one_backend_through_two_services)
+            .modes(&Mode::WITHOUT_IPVS),
         scenario!(a_rolling_update_fails_no_connection),
     ]
 }
@@ -212,6 +214,15 @@ fn a_reused_source_port_goes_promptly_to_a_live_backend(lab: &Lab) -> Result<()>
         }
     }
     Ok(())
+}
+
+fn one_source_port_reaches_one_backend_through_two_services(lab: &Lab) -> Result<()> {
+    let services = ["first", "second"].map(|name| lab.service(name).endpoints([&lab.a1]));
+    lab.apply(&services.each_ref())?;
+    let [first, second] = services.map(|it| lab.pod.tcp(it.cluster_ip()).source_port(7001));
+    let ((mut older, _), (mut newer, _)) = (first.open_warm()?, second.open_warm()?);
+    newer.ask()?;
+    older.ask().map(drop)
 }
 
 fn a_rolling_update_fails_no_connection(lab: &Lab) -> Result<()> {

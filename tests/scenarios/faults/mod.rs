@@ -11,7 +11,9 @@ mod soak;
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use shunt_lab::{Family, Host, Lab, Mode, Scenario, Service, Traffic, eventually};
+use shunt_lab::{
+    Family, Host, Lab, Mode, Network, Protocol, Scenario, Service, Traffic, eventually,
+};
 
 /// Each mode heeds one of the two.
 const QUICK_CHECKS: [&str; 2] = ["--iptables-sync-period=250ms", "--ipvs-sync-period=1s"];
@@ -53,10 +55,13 @@ impl Bystanders {
         Ok(Bystanders(probes.iter().map(|probe| probe.keep_reaching(servers)).try_collect()?))
     }
 
-    /// With a Service of their own, which never changes.
+    /// With a Service of their own, which never changes. Its target port is its own too: IPVS
+    /// confuses connections that share one and happen on the same source port.
     fn apart(lab: &Lab) -> Result<Bystanders> {
         let servers = [&lab.a1, &lab.b1];
-        let steady = lab.service("steady").dual_stack().type_node_port().endpoints(servers);
+        let ports = Protocol::TCP_AND_UDP.map(|it| (it, 80, Network::SERVER_PORT + 1));
+        let steady = lab.service("steady").dual_stack().type_node_port();
+        let steady = steady.ports(&ports).endpoints(servers);
         lab.apply(&steady)?;
         Bystanders::start(lab, &steady, &servers)
     }
