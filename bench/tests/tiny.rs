@@ -29,4 +29,11 @@ fn a_tiny_run_takes_every_measure_of_shunt_and_kube_proxy() {
         }
     }
     assert!(output.path().join("services-start-to-traffic.svg").exists());
+
+    let mut foreign = results.clone();
+    foreign["setting"] = "another machine".into();
+    std::fs::write(output.path().join("results.json"), foreign.to_string()).unwrap();
+    let merge = bench.arg("--merge").output().unwrap();
+    let complaint = String::from_utf8_lossy(&merge.stderr);
+    assert!(complaint.contains("cannot merge into a run on another machine"), "{complaint}");
 }

@@ -81,8 +81,13 @@ impl<'a> Run<'a> {
     fn begin(options: &'a Options) -> Result<Run<'a>> {
         let mut report = Report::new("scale", &["kube-proxy", "iptables", "nft"])?;
         (report.targets, report.featured) = (targets::all(), targets::featured());
-        let earlier =
-            if options.merge { Report::load(&options.output)?.figures } else { Vec::new() };
+        let mut earlier = Vec::new();
+        if options.merge {
+            let Report { setting, figures, .. } = Report::load(&options.output)?;
+            // A ratio across two machines means nothing.
+            ensure!(setting == report.setting, "cannot merge into a run on {setting}");
+            earlier = figures;
+        }
         Ok(Run { options, progress: Progress::start(), report, earlier, failures: 0 })
     }
 
