@@ -66,10 +66,10 @@ pub(crate) fn remove_kube_proxy(settings: &DataplaneSettings) -> Result<()> {
     let sets = names.iter().filter(theirs).collect_vec();
     let mut edits = Vec::new();
     if !sets.is_empty() {
-        let state = kernel.read(|_| false)?;
+        let ours = kernel.read_sets()?.entries;
         let excluded = &settings.ipvs.exclude_cidrs;
-        let servers = kube_proxy_servers(&mut kernel, &names, &state)?
-            .filter(|server| !state.entries.contains(&Entry::of_server(Set::Servers, *server)))
+        let servers = kube_proxy_servers(&mut kernel, &names)?
+            .filter(|server| !ours.contains(&Entry::of_server(Set::Servers, *server)))
             .filter(|server| !excluded.iter().any(|range| range.contains(&server.ip)));
         edits.extend(servers.map(Edit::RemoveServer));
     }
@@ -81,11 +81,10 @@ pub(crate) fn remove_kube_proxy(settings: &DataplaneSettings) -> Result<()> {
 }
 
 /// Those in its sets, and those at its addresses: stopped in mid-sync, it leaves some unlisted.
-fn kube_proxy_servers<'a>(
+fn kube_proxy_servers(
     kernel: &mut Kernel,
     existing: &BTreeSet<String>,
-    state: &'a State,
-) -> Result<impl Iterator<Item = Frontend> + use<'a>> {
+) -> Result<impl Iterator<Item = Frontend> + use<>> {
     let mut listed = BTreeSet::new();
     for family in Family::ALL {
         let name = |stem| existing.get(&kube_proxy_set(family, stem));
@@ -98,11 +97,12 @@ fn kube_proxy_servers<'a>(
             listed.extend(kernel.set_ports(name)?.into_iter().map(node_port));
         }
     }
+    let addresses = kernel.read_addresses()?;
     let servers = kernel.list_servers()?.into_iter().map(|(server, _)| server);
     Ok(servers.filter(move |server| {
         let node_port = Frontend::node_port(server.family(), server.port, server.protocol);
         [*server, node_port].into_iter().any(|it| listed.contains(&Member::Server(it)))
-            || state.addresses.get(&server.ip).is_some_and(|holding| holding.bound && holding.local)
+            || addresses.get(&server.ip).is_some_and(|holding| holding.bound && holding.local)
     }))
 }
 

@@ -5,8 +5,9 @@ mod servers;
 mod sets;
 mod wire;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ use self::routing::{Routing, Verb};
 use self::servers::{Command, Servers};
 use self::sets::Sets;
 use super::edits::Edit;
-use super::state::{Entry, Fixture, Member, Options, Server, Set, Shape, State};
+use super::state::{Entry, Fixture, Holding, Member, Options, Server, Set, Shape, State};
 use crate::kernel::netlink::{Batch, Socket};
 use crate::net::Family;
 use crate::plan::{Backend, Frontend};
@@ -86,17 +87,22 @@ impl Kernel {
         state
             .fixtures
             .extend(rules.into_iter().map(|(family, mark)| Fixture::Steering(family, mark)));
-        // Pods that come and go disturb a dump of addresses.
-        state.addresses = (|| self.routing.holdings())
-            .retry(ConstantBuilder::new().with_delay(Duration::from_millis(10)).with_max_times(10))
-            .when(|error| error.kind() == io::ErrorKind::Interrupted)
-            .call()
-            .context("cannot list addresses and routes")?;
+        state.addresses = self.read_addresses()?;
         Ok(state)
     }
 
+    pub(super) fn read_addresses(&mut self) -> Result<BTreeMap<IpAddr, Holding>> {
+        self.routing.find_link()?;
+        // Pods that come and go disturb a dump of addresses.
+        (|| self.routing.holdings())
+            .retry(ConstantBuilder::new().with_delay(Duration::from_millis(10)).with_max_times(10))
+            .when(|error| error.kind() == io::ErrorKind::Interrupted)
+            .call()
+            .context("cannot list addresses and routes")
+    }
+
     /// Our sets and their entries, and nothing else.
-    fn read_sets(&mut self) -> Result<State> {
+    pub(super) fn read_sets(&mut self) -> Result<State> {
         let mut state = State::default();
         let names = self.set_names()?;
         for set in iproduct!(Set::ALL, Family::ALL).map(|(set, family)| set.of(family)) {
