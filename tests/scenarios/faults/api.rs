@@ -9,19 +9,21 @@ use shunt_lab::{
     Family, Host, Lab, Mode, Outage, Protocol, Scenario, Service, Source, eventually, scenario,
 };
 
-use super::{Bystanders, HOST_MODES, QUICK_CHECKS};
+use super::{Bystanders, HOST_MODES, QUICK_CHECKS, ipvs_only_on_request};
 
 pub fn all() -> Vec<Scenario> {
     let mocked = |scenario: Scenario| scenario.source(Source::Mock).family(Family::V4);
-    // The way from the server to the plan is the same in every mode.
-    let real = |it: Scenario| it.source(Source::Api).modes(&[Mode::Nftables]).family(Family::V4);
+    let real = |scenario: Scenario| scenario.source(Source::Api).family(Family::V4);
+    let modes = ipvs_only_on_request();
     vec![
         mocked(scenario!(a_start_removes_nothing_before_the_lists_are_in)).flags(&QUICK_CHECKS),
-        mocked(scenario!(a_list_cut_short_deletes_nothing)).modes(&HOST_MODES),
-        mocked(scenario!(a_silent_watch_is_noticed)).modes(&HOST_MODES).flags(&QUICK_CHECKS),
-        mocked(scenario!(refusals_are_retried_with_back_off)).modes(&HOST_MODES),
-        real(scenario!(the_server_dies_and_is_down_at_a_start)),
+        mocked(scenario!(a_list_cut_short_deletes_nothing)).modes(modes),
+        mocked(scenario!(a_silent_watch_is_noticed)).modes(modes).flags(&QUICK_CHECKS),
+        mocked(scenario!(refusals_are_retried_with_back_off)).modes(modes),
+        real(scenario!(the_server_dies_and_is_down_at_a_start)).modes(&HOST_MODES),
+        // The way from the server to the plan is the same in every mode.
         real(scenario!(a_real_server_is_read_in_json))
+            .modes(&[Mode::Nftables])
             .flags(&["--kube-api-content-type=application/json"]),
         mocked(scenario!(the_server_is_behind_a_service_of_our_own)).flags(&QUICK_CHECKS),
     ]
