@@ -32,15 +32,16 @@ fn printed(arguments: &str) -> String {
 #[test]
 fn bad_input_gets_one_line_that_names_the_cause() {
     for (arguments, cause) in [
-        ("explain fd00::1:80", "an IPv6 address with a port needs brackets"),
-        ("explain 10.96.0.1", "the address needs a port"),
-        ("explain [fd00::1]", "the address needs a port"),
+        ("explain fd00::1:30080", "an IPv6 address with a port needs brackets"),
+        ("explain 10.96.0.256", "is not an IP address"),
+        ("explain web:0", "the port is not from 1 to 65535"),
         ("explain 10.96.0.1:0", "the port is not from 1 to 65535"),
         ("explain 10.96.0.1:65536", "the port is not from 1 to 65535"),
         ("explain 10.96.0.256:80", "is not an IP address"),
         ("explain 10.96.0.1:53/udp", "--protocol"),
         ("explain http://10.96.0.1:80", "without a scheme"),
-        ("explain web", "default/web"),
+        ("explain www.example.org", "NAME.NAMESPACE"),
+        ("explain web.shop -n other", "--namespace says \"other\""),
         ("explain 10.96.0.1:80 --from fd00::1", "not of one IP family"),
         ("explain 10.96.0.1:80 --from me", "'me' for '--from <IP>'"),
         ("explain 10.96.0.1:80 --protocol icmp", "is not TCP, UDP or SCTP"),
@@ -59,6 +60,49 @@ fn bad_input_gets_one_line_that_names_the_cause() {
             "{arguments}: {error}"
         );
         assert!(error.contains(cause), "{arguments}: {error}");
+    }
+}
+
+#[test]
+fn explain_takes_a_service_by_any_of_its_names() {
+    let whole = printed("explain default/trial --protocol tcp");
+    assert_eq!(whole.matches(" of default/trial:served").count(), 3, "{whole}");
+    for target in [
+        "trial --protocol tcp",
+        "trial -n default --protocol tcp",
+        "trial.default:80",
+        "default/trial:served",
+        "Trial.Default.svc.cluster.local.:80",
+    ] {
+        assert_eq!(printed(&format!("explain {target}")), whole, "{target}");
+    }
+}
+
+#[test]
+fn explain_takes_a_bare_address() {
+    for (address, is_well, words) in [
+        ("192.0.2.1", false, &["192.0.2.1:53/udp is the", "192.0.2.1:80/tcp is the"][..]),
+        ("192.0.2.1 -o json", false, &[r#""address": "192.0.2.1""#, r#""frontends""#]),
+        ("203.0.113.1", true, &["30080/tcp is the IPv4 NodePort"]),
+        ("198.51.100.1", false, &["No Service has", "is an endpoint of Service default/trial"]),
+        ("[fd00::1]", false, &["No Service has fd00::1 on"]),
+        ("fd00::1:80", false, &["with a port, write [fd00::1]:80"]),
+    ] {
+        let output = shunt(&format!("explain {address}")).output().unwrap();
+        let text = String::from_utf8(output.stdout).unwrap();
+        assert_eq!(output.status.success(), is_well, "{text}");
+        assert!(words.iter().all(|words| text.contains(words)), "{text}");
+    }
+}
+
+#[test]
+fn a_pod_never_silently_counts_as_an_outside_client() {
+    const NOTE: &str = "a pod counts as an outside client";
+    for from in ["pod", "198.51.100.9"] {
+        let explain = format!("explain 203.0.113.1:30080 --from {from}");
+        assert!(printed(&explain).contains(NOTE));
+        assert!(printed(&format!("{explain} -o json")).contains(NOTE));
+        assert!(!printed(&format!("{explain} --cluster-cidr 198.51.100.0/24")).contains(NOTE));
     }
 }
 

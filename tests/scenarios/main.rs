@@ -11,6 +11,7 @@ mod config_file;
 mod differential;
 mod doctor;
 mod endpoints;
+mod explain_config;
 mod families;
 mod fast_path_flows;
 mod fast_path_lifecycle;
@@ -64,6 +65,7 @@ fn all() -> Vec<shunt_lab::Scenario> {
     scenarios.extend(commands::all());
     scenarios.extend(doctor::all());
     scenarios.extend(endpoints::all());
+    scenarios.extend(explain_config::all());
     scenarios.extend(families::all());
     scenarios.extend(fast_path_flows::all());
     scenarios.extend(fast_path_lifecycle::all());

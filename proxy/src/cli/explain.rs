@@ -7,17 +7,19 @@ use anyhow::{Result, bail};
 use itertools::Itertools;
 use serde_json::{Value, json};
 
+use super::cluster_config::{self, ConfigOrigin};
 use super::output::{Output, table};
+use super::target::TypedTarget;
 use crate::config::Flags;
 use crate::inspect::{Live, Query, Reply};
 use crate::net::Protocol;
 use crate::plan::Client;
 use crate::plan::explain::{Answer, Explanation, Origin, Question, Target, Verdict};
-use crate::state::ObjectKey;
 
 const EXAMPLES: &str = "\
 Examples:
-  shunt explain default/web
+  shunt explain web -n default
+  shunt explain web.default.svc.cluster.local:80
   shunt explain 10.96.0.10:53 --protocol udp
   shunt explain [2001:db8::7]:443 --from 2001:db8:1::9
   shunt explain default/web --kubeconfig ~/.kube/config --hostname-override node-1";
@@ -29,46 +31,19 @@ const MAX_LISTED: usize = 20;
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct ExplainArgs {
-    /// ADDRESS:PORT, or a Service as NAMESPACE/NAME
-    #[arg(value_parser = target)]
-    target: Target,
+    /// An address, or a Service as NAME, NAMESPACE/NAME or its DNS name; each may end in :PORT
+    target: TypedTarget,
+    /// The Service's namespace [default: default]
+    #[arg(short, long)]
+    namespace: Option<String>,
     /// The client's address, or pod, node or outside [default: pod for a cluster IP, else outside]
     #[arg(long, value_name = "IP", value_parser = origin)]
     from: Option<Origin>,
-    /// TCP, UDP or SCTP [default: TCP for an address, all for a Service]
+    /// TCP, UDP or SCTP [default: TCP for ADDRESS:PORT, else all]
     #[arg(long)]
     protocol: Option<Protocol>,
     #[command(flatten)]
     output: Output,
-}
-
-fn target(text: &str) -> Result<Target, &'static str> {
-    let text = text.trim();
-    let (before_port, port) = text.rsplit_once(':').unwrap_or_default();
-    let name = |namespace: &str, name: &str| {
-        Ok(Target::Service(ObjectKey { namespace: namespace.into(), name: name.into() }))
-    };
-    match (text.parse::<SocketAddr>(), text.split_once('/')) {
-        (Ok(address), _) if address.port() > 0 => Ok(Target::Address(address)),
-        (_, Some((address, _))) if address.parse::<SocketAddr>().is_ok() => {
-            Err("give the protocol with --protocol")
-        }
-        _ if text.contains("://") => Err("give ADDRESS:PORT, without a scheme"),
-        (_, Some((namespace, service))) if !namespace.is_empty() && !service.is_empty() => {
-            name(namespace, service)
-        }
-        _ if before_port.contains(':') && !text.starts_with('[') => {
-            Err("an IPv6 address with a port needs brackets, as in [fd00::1]:80")
-        }
-        _ if text.trim_matches(['[', ']']).parse::<IpAddr>().is_ok() => {
-            Err("the address needs a port")
-        }
-        _ if text.contains(':') && !port.parse::<u16>().is_ok_and(|port| port > 0) => {
-            Err("the port is not from 1 to 65535")
-        }
-        _ if text.contains(':') => Err("what stands before the port is not an IP address"),
-        _ => Err("give ADDRESS:PORT, or a Service with its namespace, as in default/web"),
-    }
 }
 
 fn origin(text: &str) -> Result<Origin, &'static str> {
@@ -86,23 +61,33 @@ fn origin(text: &str) -> Result<Origin, &'static str> {
 }
 
 pub(super) fn run(options: &ExplainArgs, flags: &Flags) -> Result<bool> {
-    let ExplainArgs { target, from, protocol, output } = options;
-    if let (Target::Address(to), Some(Origin::Address(from))) = (target, from)
-        && to.ip().to_canonical().is_ipv4() != from.is_ipv4()
+    let ExplainArgs { target, namespace, from, protocol, output } = options;
+    let target = target.resolve(namespace.as_deref())?;
+    if let (Some(to), Some(Origin::Address(from))) = (target.ip(), from)
+        && to.is_ipv4() != from.is_ipv4()
     {
         bail!("--from {from} and {to} are not of one IP family");
     }
-    let question = Question { target: target.clone(), from: *from, protocol: *protocol };
-    let Reply::Explained(explanation, live) = super::ask(&Query::Explain(question), flags)? else {
+    let question = Question { target, from: *from, protocol: *protocol };
+    let query = Query::Explain(question.clone());
+    let (reply, config) = match super::block_on(cluster_config::settings(flags))? {
+        Some((settings, origin)) => {
+            (super::block_on(super::ask_source(&query, &settings))?, Some(origin))
+        }
+        None => (super::ask(&query, flags)?, None),
+    };
+    let Reply::Explained(explanation, live) = reply else {
         bail!("the running shunt answered another question");
     };
-    let report = ExplainOutput { options, explanation, live };
+    let report = ExplainOutput { options, question, config, explanation, live };
     output.print(&report.json(), |out| report.write(out))?;
     Ok(report.is_healthy())
 }
 
 struct ExplainOutput<'a> {
     options: &'a ExplainArgs,
+    question: Question,
+    config: Option<ConfigOrigin>,
     explanation: Explanation,
     live: Option<Live>,
 }
@@ -130,14 +115,16 @@ impl ExplainOutput<'_> {
             answer["fast_path"] = json!(layers);
             answer
         });
-        let mut report = match &self.options.target {
+        let mut report = match &self.question.target {
             Target::Address(_) => answers.next().unwrap_or_else(
                 || json!({ "verdict": Verdict::Untouched, "backends": [], "masquerade": false }),
             ),
-            Target::Service(key) => {
+            Target::Ip(ip) => json!({ "address": ip, "frontends": answers.collect_vec() }),
+            Target::Service(key) | Target::ServicePort(key, _) => {
                 json!({ "service": key.to_string(), "frontends": answers.collect_vec() })
             }
         };
+        report["config"] = json!(self.config);
         report["notes"] = json!(self.explanation.notes);
         report["kernel"] = json!(self.live.as_ref().map(|Live { drift, .. }| {
             json!({ "agrees": drift.is_empty(), "differences": drift.count, "examples": drift.examples })
@@ -147,19 +134,29 @@ impl ExplainOutput<'_> {
 
     fn write(&self, out: &mut dyn Write) -> io::Result<()> {
         let Explanation { answers, notes } = &self.explanation;
-        match &self.options.target {
+        match &self.question.target {
             _ if !answers.is_empty() => {}
             Target::Address(address) => {
                 let protocol = self.options.protocol.unwrap_or(Protocol::Tcp);
                 writeln!(out, "No Service has {address}/{protocol} on this node.")?;
             }
+            Target::Ip(ip) => {
+                writeln!(out, "No Service has {ip} on this node.")?;
+                if let Some(meant) = with_brackets(*ip) {
+                    writeln!(out, "For an IPv6 address with a port, write {meant}.")?;
+                }
+            }
             Target::Service(key) => writeln!(out, "shunt proxies nothing for {key} on this node.")?,
+            Target::ServicePort(key, port) => {
+                writeln!(out, "shunt proxies nothing for port {port:?} of {key} on this node.")?;
+            }
         }
         for (index, (answer, layers)) in self.answers().enumerate() {
             writeln!(out, "{}{}", if index > 0 { "\n" } else { "" }, heading(answer))?;
             table(out, |out| self.write_answer(out, answer, layers))?;
         }
         notes.iter().try_for_each(|note| writeln!(out, "Note: {note}"))?;
+        self.config.iter().try_for_each(|config| writeln!(out, "{config}"))?;
         match self.live.as_ref().map(|live| &live.drift) {
             None => Ok(()),
             Some(drift) if drift.is_empty() => writeln!(out, "The kernel agrees with the plan."),
@@ -232,6 +229,13 @@ impl ExplainOutput<'_> {
         }
         Ok(())
     }
+}
+
+/// `fd00::1:80` is an address, but may have been meant as `[fd00::1]:80`.
+fn with_brackets(ip: IpAddr) -> Option<SocketAddr> {
+    let text = ip.to_string();
+    let (address, port) = text.rsplit_once(':')?;
+    format!("[{address}]:{port}").parse().ok()
 }
 
 fn heading(answer: &Answer) -> String {

@@ -1,5 +1,6 @@
 //! The command line. With no subcommand, shunt is the proxy.
 
+mod cluster_config;
 mod doctor;
 mod explain;
 mod go_runner;
@@ -8,8 +9,10 @@ mod output;
 mod preflight;
 mod proxy;
 mod render;
+mod service_name;
 mod services;
 mod take_over;
+mod target;
 
 use std::process::ExitCode;
 
@@ -132,10 +135,14 @@ fn ask(query: &Query, flags: &Flags) -> Result<Reply> {
             let nobody = "no shunt is running here; give --kubeconfig or --manifests";
             return inspect::control::ask(query).await?.context(nobody);
         }
-        let (reply, warnings) = inspect::from_source(query, &config::load(flags)?.settings).await?;
-        warnings.iter().for_each(|warning| output::complain(format_args!("warning: {warning}")));
-        Ok(reply)
+        ask_source(query, &config::load(flags)?.settings).await
     })
+}
+
+async fn ask_source(query: &Query, settings: &config::Settings) -> Result<Reply> {
+    let (reply, warnings) = inspect::from_source(query, settings).await?;
+    warnings.iter().for_each(|warning| output::complain(format_args!("warning: {warning}")));
+    Ok(reply)
 }
 
 fn names_a_source(flags: &Flags) -> bool {

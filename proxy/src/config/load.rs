@@ -80,6 +80,14 @@ pub(crate) fn load(flags: &Flags) -> Result<LoadedConfig> {
     Ok(LoadedConfig { settings, action, warnings, effective, flags, config_file })
 }
 
+/// The settings of a config file's `text`, where every flag that was given overrides the file.
+pub(crate) fn load_under_flags(text: &str, flags: &Flags) -> Result<Settings> {
+    let mut config = Config::default();
+    file::read(text, &mut config)?;
+    flags.given().try_for_each(|(flag, text)| set_flag(&mut config, flag, text))?;
+    config.resolve()
+}
+
 fn set_flag(config: &mut Config, flag: &str, text: &str) -> Result<()> {
     flags::rows(flag).try_for_each(|setting| {
         (setting.set)(config, text).with_context(|| {

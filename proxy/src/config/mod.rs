@@ -11,7 +11,7 @@ mod value;
 mod watch;
 
 pub(crate) use flags::{Flags, go_spellings};
-pub(crate) use load::{LoadedConfig, RunMode, load};
+pub(crate) use load::{LoadedConfig, RunMode, load, load_under_flags};
 pub(crate) use settings::*;
 pub(crate) use watch::ConfigWatcher;
 

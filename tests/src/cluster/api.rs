@@ -42,6 +42,8 @@ impl ApiServer {
 
     /// The token of the user `stranger`, who has no rights until a scenario grants some.
     pub const STRANGER_TOKEN: &str = "stranger";
+    /// Has every right.
+    pub const ADMIN_TOKEN: &str = ADMIN_TOKEN;
 
     /// `None` for a source that is no real server.
     pub(crate) fn borrow(source: Source) -> Result<Option<Arc<ApiServer>>> {

@@ -107,6 +107,22 @@ impl Explainer<'_> {
         })
     }
 
+    /// Why a client that is a pod, or may be one, counts as an outside client.
+    pub(super) fn why_not_a_pod(&self, from: Origin, family: Family) -> Option<String> {
+        let is_in_pod_cidr = |ip| self.cluster.node().pod_cidrs.iter().any(|it| it.contains(&ip));
+        match (from, &self.planner.plan().families.get(&family)?.pods) {
+            (Origin::Kind(Client::Pod) | Origin::Address(_), None) => Some(format!(
+                "a pod counts as an outside client, because the proxy's config has no {family} range of pods; see --cluster-cidr and --detect-local-mode"
+            )),
+            (Origin::Address(ip), Some(PodMatch::Source(range))) if is_in_pod_cidr(ip) => {
+                Some(format!(
+                    "the pod {ip} counts as an outside client, because the proxy's range of pods is {range}"
+                ))
+            }
+            _ => None,
+        }
+    }
+
     /// The kind of client that the rules see in `from`.
     fn client(&self, from: Option<Origin>, family: Family, kind: FrontendKind) -> Client {
         let plan = self.planner.plan();

@@ -6,14 +6,17 @@ mod near_miss;
 mod overview;
 mod question;
 
+use std::net::IpAddr;
+
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::answer::{Answer, Verdict};
 pub(crate) use self::near_miss::why_unproxied;
 pub(crate) use self::overview::{Health, Row};
 pub(crate) use self::question::{Explainer, Origin, Question, Target};
-use super::Frontend;
-use crate::net::Protocol;
+use super::{Client, Frontend};
+use crate::net::{Family, Protocol};
 use crate::state::ObjectKey;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -26,6 +29,15 @@ pub(crate) struct Explanation {
 
 impl Explainer<'_> {
     pub(crate) fn explain(&self, question: &Question) -> Explanation {
+        let mut explanation = self.explain_target(question);
+        let families = explanation.answers.iter().filter(|it| it.client == Client::Outside);
+        let families = families.map(|answer| answer.planned.family()).unique();
+        let notes = families.filter_map(|family| self.why_not_a_pod(question.from?, family));
+        explanation.notes.extend(notes.collect_vec());
+        explanation
+    }
+
+    fn explain_target(&self, question: &Question) -> Explanation {
         match &question.target {
             Target::Address(address) => {
                 let protocol = question.protocol.unwrap_or(Protocol::Tcp);
@@ -42,17 +54,55 @@ impl Explainer<'_> {
                     None => Explanation { answers: Vec::new(), notes: self.near_misses(asked) },
                 }
             }
-            Target::Service(key) => self.explain_service(key, question),
+            Target::Ip(ip) => self.explain_ip(*ip, question),
+            Target::Service(key) => self.explain_service(key, None, question),
+            Target::ServicePort(key, port) => self.explain_service(key, Some(port), question),
         }
     }
 
-    fn explain_service(&self, key: &ObjectKey, question: &Question) -> Explanation {
-        let Some(planned) = self.planner.services.get(key) else {
+    fn explain_ip(&self, ip: IpAddr, question: &Question) -> Explanation {
+        let plan = self.planner.plan();
+        let any = Family::of(ip).unspecified();
+        let routes = plan.routes_within(ip.into()).chain(plan.routes_within(any.into()));
+        let asked = routes.map(|(frontend, _)| Frontend { ip, ..*frontend });
+        let serving = asked.filter(|it| question.covers(it)).filter_map(|it| self.serving(it));
+        let answers = serving.unique().filter_map(|it| self.answer(it, question.from));
+        let answers = answers.collect_vec();
+        let owners = answers
+            .iter()
+            .filter_map(|answer| self.planner.frontend_claims.claimants(&answer.planned).next());
+        let notes = match answers.is_empty() {
+            true => self.other_uses(ip),
+            false => owners.unique().flat_map(|key| self.problems(key)).collect(),
+        };
+        Explanation { answers, notes }
+    }
+
+    fn explain_service(
+        &self,
+        key: &ObjectKey,
+        port: Option<&str>,
+        question: &Question,
+    ) -> Explanation {
+        // Names are asked for in lower case, and a manifest may have another.
+        let key = match self.planner.services.contains_key(key) {
+            true => key,
+            false => {
+                self.planner.services.keys().filter(|it| is_same(it, key)).min().unwrap_or(key)
+            }
+        };
+        let (Some(planned), Some(view)) =
+            (self.planner.services.get(key), self.planner.view(self.cluster, key))
+        else {
             return Explanation { answers: Vec::new(), notes: self.similar_names(key) };
         };
         let is_asked = |frontend: &Frontend| {
-            question.protocol.is_none_or(|protocol| protocol == frontend.protocol)
-                && !matches!(question.from, Some(Origin::Address(ip)) if !frontend.family().holds(ip))
+            let has_port = |asked: &str| {
+                view.port_at(*frontend).is_some_and(|it| {
+                    it.name.eq_ignore_ascii_case(asked) || asked.parse() == Ok(it.port)
+                })
+            };
+            question.covers(frontend) && port.is_none_or(has_port)
         };
         let mut explanation = Explanation { answers: Vec::new(), notes: self.problems(key) };
         for frontend in
@@ -68,7 +118,7 @@ impl Explainer<'_> {
         if explanation.answers.is_empty() && explanation.notes.is_empty() {
             explanation
                 .notes
-                .push(format!("Service {key} has no frontend of that protocol and family"));
+                .push(format!("Service {key} has no frontend of that port, protocol and family"));
         }
         explanation
     }
@@ -82,4 +132,9 @@ impl Explainer<'_> {
             std::iter::once(asked).chain(node.has_node_ports_at(asked.ip).then_some(node_port));
         frontends.find(|frontend| plan.routes.contains_key(frontend))
     }
+}
+
+fn is_same(one: &ObjectKey, other: &ObjectKey) -> bool {
+    one.name.eq_ignore_ascii_case(&other.name)
+        && one.namespace.eq_ignore_ascii_case(&other.namespace)
 }

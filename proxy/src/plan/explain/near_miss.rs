@@ -18,7 +18,8 @@ pub(crate) fn why_unproxied<'a>(
 ) -> Vec<String> {
     let named = services.filter(|(key, service)| match target {
         Target::Address(address) => has_address(service, address.ip()),
-        Target::Service(asked) => asked == *key,
+        Target::Ip(ip) => has_address(service, *ip),
+        Target::Service(asked) | Target::ServicePort(asked, _) => asked == *key,
     });
     named.filter_map(|(key, service)| unproxied_reason(key, service)).sorted().collect()
 }
@@ -72,13 +73,25 @@ impl Explainer<'_> {
                 format!("{node_port}, which answers at [{addresses}]; see --nodeport-addresses")
             });
         }
-        let quoted = format!("\"{}\"", asked.ip);
-        let related = self.cluster.services().filter(|(_, service)| {
-            has_address(service, asked.ip) || service.problems.iter().any(|it| it.contains(&quoted))
-        });
-        notes.extend(related.map(|(key, _)| key).sorted().flat_map(|key| self.problems(key)));
+        notes.extend(self.other_uses(asked.ip));
         notes.truncate(MAX_NOTES);
         notes
+    }
+
+    /// The Services that name `ip`, though not as a frontend that works.
+    pub(super) fn other_uses(&self, ip: IpAddr) -> Vec<String> {
+        let quoted = format!("\"{ip}\"");
+        let related = self.cluster.services().filter(|(_, service)| {
+            has_address(service, ip) || service.problems.iter().any(|it| it.contains(&quoted))
+        });
+        let problems = related.map(|(key, _)| key).sorted().flat_map(|key| self.problems(key));
+        let is_behind = |key: &&ObjectKey| {
+            let slices = self.cluster.slices_of(key).iter();
+            slices.flat_map(|slice| &slice.endpoints).any(|endpoint| endpoint.ip == ip)
+        };
+        let behind = self.cluster.services().map(|(key, _)| key).filter(is_behind).sorted();
+        let behind = behind.map(|key| format!("{ip} is an endpoint of Service {key}"));
+        problems.chain(behind).take(MAX_NOTES).collect()
     }
 
     pub(super) fn similar_names(&self, asked: &ObjectKey) -> Vec<String> {

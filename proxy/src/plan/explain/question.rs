@@ -3,15 +3,30 @@
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
 
 use crate::net::Protocol;
-use crate::plan::{Client, NodeNetwork, Planner};
+use crate::plan::{Client, Frontend, NodeNetwork, Planner};
 use crate::state::{Cluster, ObjectKey};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Target {
     Address(SocketAddr),
+    /// Every port of an address.
+    Ip(IpAddr),
     Service(ObjectKey),
+    /// With the port's name or number.
+    ServicePort(ObjectKey, SmolStr),
+}
+
+impl Target {
+    pub(crate) fn ip(&self) -> Option<IpAddr> {
+        match self {
+            Target::Address(address) => Some(address.ip().to_canonical()),
+            Target::Ip(ip) => Some(*ip),
+            Target::Service(_) | Target::ServicePort(..) => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -25,8 +40,16 @@ pub(crate) struct Question {
     pub target: Target,
     /// Without one: a pod for a cluster IP, and an outside client for the other frontends.
     pub from: Option<Origin>,
-    /// Without one: TCP for an address, and all for a Service.
+    /// Without one: TCP for an address with a port, and else all.
     pub protocol: Option<Protocol>,
+}
+
+impl Question {
+    /// Whether the frontend is of the protocol and family that were asked for.
+    pub(super) fn covers(&self, frontend: &Frontend) -> bool {
+        self.protocol.is_none_or(|protocol| protocol == frontend.protocol)
+            && !matches!(self.from, Some(Origin::Address(ip)) if !frontend.family().holds(ip))
+    }
 }
 
 /// A plan, and what it was made from.

@@ -3,6 +3,7 @@
 mod body;
 mod connection;
 mod lookup;
+mod proxy_config;
 #[cfg(feature = "benchmarks")]
 mod recorded;
 mod refusal;
