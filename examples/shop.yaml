@@ -27,5 +27,5 @@ addressType: IPv4
 ports:
   - { name: http, protocol: TCP, port: 8080 }
 endpoints:
-  - { addresses: [10.244.1.12], nodeName: node-a }
-  - { addresses: [10.244.2.12], nodeName: node-b }
+  - { addresses: [10.244.1.12], nodeName: node-a, targetRef: { kind: Pod, name: a2 } }
+  - { addresses: [10.244.2.12], nodeName: node-b, targetRef: { kind: Pod, name: b2 } }

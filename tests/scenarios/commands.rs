@@ -14,7 +14,7 @@ const NOBODY: u32 = 65_534;
 pub fn all() -> Vec<Scenario> {
     let in_any_mode = [
         scenario!(explain_finds_a_wrong_port_name),
-        scenario!(explain_finds_a_local_policy_with_no_local_pod),
+        scenario!(explain_finds_a_local_policy_with_no_local_pod).source(Source::Api),
         scenario!(explain_finds_a_blocked_source_range),
         scenario!(explain_names_the_near_miss).source(Source::Api),
         scenario!(services_lists_filters_and_fails_on_a_problem),
@@ -102,14 +102,15 @@ fn explain_finds_a_local_policy_with_no_local_pod(lab: &Lab) -> Result<()> {
     for target in ["default/web".into(), node_port.to_string()] {
         shunt(lab, &format!("explain {target}"))?.fails()?.says(&[
             "drop: externalTrafficPolicy is Local, and no usable endpoint is on this node",
-            &format!("{a1}: not ready {b1}: other node"),
+            &format!("{a1} (pod a1 on node-a): not ready {b1} (pod b1 on node-b): other node"),
         ])?;
     }
     shunt(lab, &format!("explain {node_port} --from {}", lab.node_a.ip(lab.family)))?
         .succeeds()?
         .says(&[
         "client the node",
-        &format!("verdict forward backends {b1} not chosen {a1}: not ready {b2}: terminating"),
+        &format!("verdict forward backends {b1} (pod b1 on node-b) not chosen {a1}"),
+        &format!("{b2} (pod b2 on node-b): terminating"),
         "masquerade yes affinity ClientIP, 90 s",
         "The kernel agrees",
     ])?;

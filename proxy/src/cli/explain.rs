@@ -195,11 +195,13 @@ impl ExplainOutput<'_> {
             row("only from", &listed(ranges.iter(), ", "))?;
         }
         if !answer.backends.is_empty() {
-            row("backends", &listed(answer.backends.iter(), ", "))?;
+            row("backends", &listed(answer.backends.iter().map(|it| answer.named(*it)), "\n\t"))?;
         }
         if !answer.excluded.is_empty() {
-            let excluded =
-                answer.excluded.iter().map(|it| format!("{}: {}", it.endpoint, it.reason));
+            let excluded = answer.excluded.iter().map(|it| {
+                let named = it.endpoint.parse().map(|backend| answer.named(backend));
+                format!("{}: {}", named.as_ref().unwrap_or(&it.endpoint), it.reason)
+            });
             row("not chosen", &listed(excluded, "\n\t"))?;
         }
         if answer.verdict == Verdict::Forward {

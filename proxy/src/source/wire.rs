@@ -131,10 +131,19 @@ messages! {
         pub addresses: Vec<String>,
         #[prost(message, required, tag = "2")]
         pub conditions: Conditions,
+        #[prost(message, optional, boxed, tag = "4")]
+        pub target_ref: Option<Box<Reference>>,
         #[prost(string, optional, tag = "6")]
         pub node_name: Option<String>,
         #[prost(message, required, tag = "8")]
         pub hints: Hints,
+    }
+
+    pub(super) struct Reference {
+        #[prost(string, tag = "1")]
+        pub kind: String,
+        #[prost(string, tag = "3")]
+        pub name: String,
     }
 
     pub(super) struct Conditions {
@@ -249,6 +258,7 @@ pub(super) struct Subset {
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct SubsetAddress {
     pub ip: String,
+    pub target_ref: Option<Box<Reference>>,
     pub node_name: Option<String>,
 }
 

@@ -1,5 +1,5 @@
 //! Our own forms of Service, EndpointSlice and Node. They hold checked values, and only those
-//! that routing needs, because they make up most of the memory in a large cluster.
+//! that shunt uses, because they make up most of the memory in a large cluster.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
+use super::EndpointNames;
 use crate::input::shorten;
 use crate::net::{Family, Protocol};
 
@@ -84,6 +85,7 @@ pub(crate) struct Slice {
     pub family: Family,
     pub ports: Box<[SlicePort]>,
     pub endpoints: Box<[Endpoint]>,
+    pub names: EndpointNames,
     /// When the change that led to this version happened, by the controller's clock.
     pub triggered: Option<Timestamp>,
     pub problems: Problems,

@@ -47,7 +47,9 @@ pub struct Endpoint {
 impl Host {
     /// This host as a ready endpoint.
     pub fn endpoint(&self) -> Endpoint {
-        Endpoint::at(self.addresses()).with(json!({ "nodeName": self.node_name() }))
+        let pod = json!({ "kind": "Pod", "name": self.name() });
+        Endpoint::at(self.addresses())
+            .with(json!({ "nodeName": self.node_name(), "targetRef": pod }))
     }
 }
 

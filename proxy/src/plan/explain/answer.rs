@@ -1,6 +1,6 @@
 //! What becomes of one client's connection to one frontend.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 
@@ -13,7 +13,7 @@ use crate::net::{Family, Protocol};
 use crate::plan::select::{EndpointFilter, Exclusion, candidates};
 use crate::plan::service::ServiceView;
 use crate::plan::{Action, Backend, Client, Frontend, FrontendKind, PodMatch, Route};
-use crate::state::ServicePort;
+use crate::state::{BackendName, ServicePort, backend_names};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -39,6 +39,8 @@ pub(crate) struct Answer {
     pub reason: Option<String>,
     pub backends: Vec<SocketAddr>,
     pub excluded: Vec<Excluded>,
+    /// The pod and node of each endpoint that offers the port, chosen or not.
+    pub names: BTreeMap<SocketAddr, BackendName>,
     pub masquerade: bool,
     /// The client is one of the backends, and is masqueraded whenever it reaches itself.
     pub hairpin: bool,
@@ -46,6 +48,17 @@ pub(crate) struct Answer {
     pub allowed_sources: Option<Vec<IpNet>>,
     /// The younger Services that asked for the frontend too.
     pub also_claimed_by: Vec<String>,
+}
+
+impl Answer {
+    /// A backend's address, with its pod and node.
+    pub(crate) fn named(&self, backend: SocketAddr) -> String {
+        self.names
+            .get(&backend)
+            .unwrap_or(&BackendName::default())
+            .with_address(backend)
+            .to_string()
+    }
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -99,6 +112,7 @@ impl Explainer<'_> {
             reason,
             backends: backends.iter().map(Backend::address).collect(),
             excluded,
+            names: view.names(frontend, port),
             masquerade: forwards && route.masquerade.applies_to(client),
             hairpin: backends.iter().any(|backend| Some(backend.ip) == source),
             affinity_seconds: route.affinity,
@@ -161,6 +175,12 @@ impl ServiceView<'_> {
             };
             port.protocol == frontend.protocol && number == Some(frontend.port)
         })
+    }
+
+    fn names(&self, frontend: Frontend, port: &ServicePort) -> BTreeMap<SocketAddr, BackendName> {
+        let mut names = backend_names(self.slices);
+        let candidates = candidates(self.slices, frontend.family(), port);
+        candidates.iter().filter_map(|it| names.remove_entry(&it.backend.address())).collect()
     }
 
     fn excluded(

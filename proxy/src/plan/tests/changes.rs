@@ -131,6 +131,7 @@ fn any_slice() -> impl Strategy<Value = Slice> {
                     hints: None,
                 },
             )),
+            names: Default::default(),
             triggered: None,
             problems: [].into(),
         },

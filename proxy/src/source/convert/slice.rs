@@ -2,7 +2,7 @@ use super::values::{Validator, reads_as};
 use super::{HEADLESS_LABEL, Object};
 use crate::net::Family;
 use crate::source::wire;
-use crate::state::{Endpoint, Hints, Locality, Slice, SlicePort};
+use crate::state::{Endpoint, EndpointNames, Hints, Locality, Slice, SlicePort};
 
 const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 const TRIGGER_TIME_ANNOTATION: &str = "endpoints.kubernetes.io/last-change-trigger-time";
@@ -31,13 +31,17 @@ impl Object for wire::EndpointSlice {
             Some(SlicePort { name: port.name.trim().into(), protocol, port: number })
         });
         let ports = ports.collect();
-        let endpoints =
-            self.endpoints.iter().filter_map(|it| endpoint(it, family?, node_name, &mut check));
+        let mut endpoints = Vec::with_capacity(self.endpoints.len());
+        let names = EndpointNames::new(self.endpoints.iter().filter_map(|it| {
+            endpoints.push(endpoint(it, family?, node_name, &mut check)?);
+            Some(pod_and_node(it))
+        }));
         Some(Slice {
             service: service.into(),
             family: family.unwrap_or(Family::V4),
             ports,
-            endpoints: endpoints.collect(),
+            endpoints: endpoints.into(),
+            names,
             triggered: annotations.get(TRIGGER_TIME_ANNOTATION).and_then(|time| time.parse().ok()),
             problems: check.finish(),
         })
@@ -70,6 +74,12 @@ fn endpoint(
     })
 }
 
+fn pod_and_node(endpoint: &wire::Endpoint) -> [&str; 2] {
+    let target = endpoint.target_ref.as_ref();
+    let pod = target.filter(|it| it.kind.is_empty() || reads_as(&it.kind, "Pod"));
+    [pod.map_or("", |it| &it.name), endpoint.node_name.as_deref().unwrap_or_default()]
+}
+
 /// One slice for each subset and family, as the cluster's mirroring controller would make them.
 pub(in crate::source) fn endpoints_as_slices(
     endpoints: wire::Endpoints,
@@ -89,6 +99,7 @@ pub(in crate::source) fn endpoints_as_slices(
                         serving: Some(ready),
                         terminating: None,
                     },
+                    target_ref: address.target_ref.clone(),
                     node_name: address.node_name.clone(),
                     hints: wire::Hints::default(),
                 })
