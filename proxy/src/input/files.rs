@@ -18,22 +18,10 @@ pub(crate) fn read_text(path: &Path, most_bytes: usize) -> Result<String> {
         // A pipe has no length to ask for.
         file.take(most_bytes as u64 + 1).read_to_end(&mut bytes)?;
         ensure!(bytes.len() <= most_bytes, too_large());
-        let mut text = decode(bytes).context("it is not text in UTF-8 or UTF-16")?;
-        if text.starts_with('\u{feff}') {
-            text.remove(0);
-        }
-        Ok(text)
+        // A byte order mark overrules UTF-8: PowerShell's `>` writes UTF-16.
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+        ensure!(!is_malformed, "it is not text in UTF-8 or UTF-16");
+        Ok(text.into_owned())
     };
     read().with_context(|| format!("cannot read {}", path.display()))
-}
-
-/// PowerShell's `>` writes UTF-16, with a byte order mark.
-fn decode(bytes: Vec<u8>) -> Option<String> {
-    let unit = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).ok(),
-    };
-    let (pairs, []) = bytes.as_chunks() else { return None };
-    char::decode_utf16(pairs.iter().copied().map(unit)).map(Result::ok).collect()
 }

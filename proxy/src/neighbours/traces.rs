@@ -1,12 +1,12 @@
 //! What programs have left on the node.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
 use std::net::IpAddr;
 
 use anyhow::Result;
 use itertools::iproduct;
+use procfs::FromReadSI;
+use procfs::net::{TcpNetEntries, TcpState};
 
 use crate::dataplane::xtables::{self, IptablesTable, IptablesTools, Variant};
 use crate::net::Family;
@@ -41,10 +41,9 @@ pub(super) struct Traces {
 impl Traces {
     /// Whatever cannot be read is left out, with a warning.
     pub(super) fn read() -> Traces {
-        const LISTENING: &str = "0A";
         let mut traces = Traces {
             processes: processes(),
-            tcp_listeners: local_ports("tcp", |state| state == LISTENING),
+            tcp_listeners: local_ports("tcp", |state| *state == TcpState::Listen),
             // A raw socket's protocol stands in the place of its port.
             raw_sockets: local_ports("raw", |_| true),
             ..Traces::default()
@@ -115,20 +114,16 @@ impl Traces {
 }
 
 fn processes() -> BTreeSet<String> {
-    let folders = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let names = folders.filter_map(|folder| fs::read_to_string(folder.path().join("comm")).ok());
-    names.map(|name| name.trim_end().to_owned()).collect()
+    let all = procfs::process::all_processes().into_iter().flatten().flatten();
+    all.filter_map(|process| Some(process.stat().ok()?.comm)).collect()
 }
 
 /// Of the sockets of both families in `/proc/net/KIND` whose state is `wanted`.
-fn local_ports(kind: &str, wanted: fn(&str) -> bool) -> BTreeSet<u16> {
-    let files = ["", "6"].map(|family| File::open(format!("/proc/thread-self/net/{kind}{family}")));
-    let lines =
-        files.into_iter().flatten().flat_map(|it| BufReader::new(it).lines().map_while(Result::ok));
-    let port = |line: String| {
-        let mut fields = line.split_whitespace();
-        let (local, state) = (fields.nth(1)?, fields.nth(1)?);
-        u16::from_str_radix(local.rsplit_once(':')?.1, 16).ok().filter(|_| wanted(state))
-    };
-    lines.filter_map(port).collect()
+fn local_ports(kind: &str, wanted: fn(&TcpState) -> bool) -> BTreeSet<u16> {
+    let tables = ["", "6"].map(|family| {
+        let path = format!("/proc/thread-self/net/{kind}{family}");
+        TcpNetEntries::from_file(path, procfs::current_system_info())
+    });
+    let sockets = tables.into_iter().flatten().flat_map(|table| table.0);
+    sockets.filter(|it| wanted(&it.state)).map(|it| it.local_address.port()).collect()
 }

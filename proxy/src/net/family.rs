@@ -35,6 +35,13 @@ impl Family {
         }
     }
 
+    pub(crate) fn loopback(self) -> IpAddr {
+        match self {
+            Family::V4 => Ipv4Addr::LOCALHOST.into(),
+            Family::V6 => Ipv6Addr::LOCALHOST.into(),
+        }
+    }
+
     /// The name that Kubernetes gives the family, in objects and in metric labels.
     pub(crate) fn name(self) -> &'static str {
         match self {

@@ -62,7 +62,7 @@ impl NodeView<'_> {
             if ranges.iter().any(|range| range.prefix_len() == 0) {
                 return vec![family.unspecified()];
             }
-            let loopback = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+            let loopback = Family::ALL.map(Family::loopback);
             let all = self.host.addresses.iter().copied().chain(loopback);
             all.filter(|ip| ranges.iter().any(|range| range.contains(ip))).collect()
         };

@@ -1,8 +1,6 @@
 //! The iptables rules around IPVS. All but those of [`inside`] look frontends up in sets, so they
 //! are the same for any number of Services. Pure.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-
 use super::compile::steering_mark;
 use super::inside;
 use super::state::{REPLY_MARK, Set};
@@ -116,7 +114,7 @@ struct RuleBuilder {
 
 impl RuleBuilder {
     fn mangle(&self) -> Rules<'static> {
-        let turned = syntax::to(self.loopback());
+        let turned = syntax::to(self.family.loopback());
         let mut guard =
             Chain::new(GUARD).with(format_args!("{turned}-m conntrack --ctstate DNAT -j DROP"));
         self.refused().iter().for_each(|refused| guard.push(format_args!("{refused}-j DROP")));
@@ -216,7 +214,7 @@ impl RuleBuilder {
         for refused in self.refused() {
             serve.push(format_args!(
                 "{refused}{FROM_NODE}-j DNAT --to-destination {}",
-                self.loopback()
+                self.family.loopback()
             ));
         }
         // Untranslated, these go on to the guard.
@@ -249,13 +247,6 @@ impl RuleBuilder {
         let sources = Set::Sources.of(self.family);
         let unlisted = format!("-m set ! --match-set {sources} dst,dst,src ");
         [self.to(Set::Guarded) + &unlisted, self.to(Set::Drop)]
-    }
-
-    fn loopback(&self) -> IpAddr {
-        match self.family {
-            Family::V4 => Ipv4Addr::LOCALHOST.into(),
-            Family::V6 => Ipv6Addr::LOCALHOST.into(),
-        }
     }
 
     fn inside_clients(&self) -> impl Iterator<Item = &str> {

@@ -7,6 +7,7 @@ use itertools::Itertools;
 
 use crate::config::Mode;
 use crate::dataplane::KubeProxyRules;
+use crate::dataplane::xtables::words;
 use crate::plan::PodMatch;
 
 #[derive(Default)]
@@ -19,7 +20,7 @@ pub(super) struct Reader {
 
 impl Reader {
     pub(super) fn read_line(&mut self, line: &str) {
-        match line.split(' ').collect_vec().as_slice() {
+        match words(line).collect_vec().as_slice() {
             ["-N", "KUBE-PROXY-CANARY"] => drop(self.mode.get_or_insert(Mode::Iptables)),
             // A node keeps the canary when kube-proxy goes from iptables mode to ipvs mode.
             ["-N", "KUBE-LOAD-BALANCER"] => self.mode = Some(Mode::Ipvs),

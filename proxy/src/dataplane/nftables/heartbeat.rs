@@ -3,7 +3,7 @@
 //! A transaction would do too, but each one restarts other programs' dumps and restores. A table
 //! with the owner flag dies with its process, but `nft --json` before 1.1 reads freed memory on it.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{io, thread};
@@ -12,6 +12,7 @@ use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Socket, Type};
 
 use super::layout::{HEARTBEAT_CLASS, HEARTBEAT_SECONDS};
+use crate::net::Family;
 
 const INTERVAL: Duration = Duration::from_millis(HEARTBEAT_SECONDS as u64 * 400);
 const DISCARD_PORT: u16 = 9;
@@ -23,7 +24,7 @@ pub(super) struct Heartbeat {
 
 impl Heartbeat {
     pub(super) fn start() -> io::Result<Heartbeat> {
-        let loopback: [IpAddr; 2] = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+        let loopback = Family::ALL.map(Family::loopback);
         let targets = loopback.map(|ip| SocketAddr::new(ip, DISCARD_PORT));
         // A kernel without IPv6 gives no such socket, and has no such table.
         let sockets = targets.map(|target| (open(target), target.into()));

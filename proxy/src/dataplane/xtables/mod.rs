@@ -25,6 +25,7 @@ pub(crate) use probe::nft_tables;
 pub(crate) use rules::{Chain, Edit, IptablesTable, Jump, Rules, render};
 pub(crate) use tools::IptablesTools;
 pub(crate) use variant::Variant;
+pub(crate) use words::words;
 pub(crate) use writer::ChainWriter;
 
 use anyhow::Result;

@@ -14,7 +14,7 @@ pub(super) fn comment_and_target(rule: &str) -> (Option<&str>, Option<&str>) {
 }
 
 /// Splits at the spaces outside quotes. The words keep their quotes and backslashes.
-pub(super) fn words(rule: &str) -> impl Iterator<Item = &str> {
+pub(crate) fn words(rule: &str) -> impl Iterator<Item = &str> {
     let (mut quoted, mut escaped) = (false, false);
     rule.split(move |letter| {
         let literal = std::mem::take(&mut escaped);

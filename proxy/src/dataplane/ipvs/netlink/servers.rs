@@ -1,7 +1,6 @@
 //! Virtual servers and their destinations, over generic netlink (`linux/ip_vs.h`).
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
 use netlink_packet_core::NLM_F_DUMP;
@@ -123,10 +122,7 @@ impl Servers {
 
     /// A command for the server of [`REPLY_MARK`], or for its destination.
     pub(super) fn push_for_replies(&self, batch: &mut Batch, command: Command, family: Family) {
-        let ip = match family {
-            Family::V4 => Ipv4Addr::LOCALHOST.into(),
-            Family::V6 => Ipv6Addr::LOCALHOST.into(),
-        };
+        let ip = family.loopback();
         self.push(batch, command, 0, |message| {
             put_reply_server(message, family, &self.scheduler);
             put_destination(message, &Backend { ip, port: 0 }, destination::METHOD_DIRECT, 1);
