@@ -30,6 +30,7 @@ pub fn all() -> Vec<Scenario> {
         of_files(scenario!(a_mode_that_the_node_lacks_is_refused_and_fails_a_start))
             .modes(&[Mode::Nftables]),
         of_files(scenario!(a_failed_first_sync_is_undone)).modes(&[Mode::Nftables, Mode::Ebpf]),
+        of_files(scenario!(an_edit_leaves_ipvs_mode_and_returns_to_it)).modes(&[Mode::Ipvs]),
         of_files(scenario!(a_listener_moves_only_to_a_free_port)).modes(&[Mode::Nftables]),
         scenario!(a_source_must_deliver_before_it_is_taken)
             .source(Source::Api)
@@ -322,6 +323,18 @@ fn a_failed_first_sync_is_undone(lab: &Lab) -> Result<()> {
         proxy.masquerades(true)?;
         proxy.follows_a_change()
     })
+}
+
+fn an_edit_leaves_ipvs_mode_and_returns_to_it(lab: &Lab) -> Result<()> {
+    let proxy = Configured::start(lab)?;
+    let traffic = lab.pod.tcp(proxy.web.cluster_ip()).keep_reaching(&[&lab.a1, &lab.b1])?;
+    for mode in ["nftables", "ipvs"] {
+        proxy.takes(|| proxy.edit(mode, ""))?;
+        proxy.runs_in(mode)?;
+        proxy.passes_probes()?;
+        proxy.follows_a_change().with_context(|| format!("in {mode} mode"))?;
+    }
+    traffic.finish()?.flawless().map(drop)
 }
 
 fn a_listener_moves_only_to_a_free_port(lab: &Lab) -> Result<()> {

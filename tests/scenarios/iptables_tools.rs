@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 use shunt_lab::{Family, Lab, Mode, Scenario, Source, eventually, scenario, tools};
 
 use crate::commands::shunt;
+use crate::going_back::kill_shunt;
 
 pub fn all() -> Vec<Scenario> {
     let with_own_path = |scenario: Scenario| {
@@ -22,6 +23,8 @@ pub fn all() -> Vec<Scenario> {
         with_own_path(scenario!(a_missing_restore_is_named)),
         with_own_path(scenario!(ipv4_services_need_no_ip6tables)),
         with_own_path(scenario!(nftables_mode_needs_no_iptables)).modes(&[Mode::Nftables]),
+        with_own_path(scenario!(tables_serve_if_shunt_dies_before_their_gate_is_written))
+            .modes(&[Mode::Nftables]),
         scenario!(a_change_waits_for_the_xtables_lock).modes(&[Mode::IptablesLegacy]),
         with_own_path(scenario!(rules_and_localhost_connections_are_counted)),
         scenario!(a_check_reads_no_table_that_only_shunt_wrote)
@@ -82,6 +85,29 @@ fn survives(lab: &Lab, sabotage: impl Fn(&Path) -> Result<()>, complaint: &str) 
     let failures =
         lab.proxy.metric("kubeproxy_sync_proxy_rules_iptables_restore_failures_total")?;
     ensure!(failures > 0.0, "no failure was counted");
+    Ok(())
+}
+
+fn tables_serve_if_shunt_dies_before_their_gate_is_written(lab: &Lab) -> Result<()> {
+    let web = lab.service("web").endpoints([&lab.a1]);
+    lab.put(&web)?;
+    let (path, began) = (tool_path(lab, &["iptables", "ip6tables"])?, lab.folder().join("began"));
+    let script = format!(
+        r#"rules=$(/bin/cat)
+        case $rules in *'*nat'*) : >{began}; while [ -e {began} ]; do /bin/sleep 0.1; done; exit 3;; esac
+        echo "$rules" | {real} iptables-restore "$@""#,
+        began = began.display(),
+        real = tools::find("xtables-nft-multi")?.display(),
+    );
+    fs::remove_file(path.join("iptables-restore"))?;
+    write_script(&path.join("iptables-restore"), &script)?;
+    start_on(lab, &path)?;
+    eventually(|| Ok(fs::metadata(&began)?))?;
+    kill_shunt(lab)?;
+    fs::remove_file(began)?;
+    for probe in lab.probes(&[&lab.pod, &lab.node_a], &[web.cluster_ip()]) {
+        probe.reaches(&[&lab.a1])?;
+    }
     Ok(())
 }
 
@@ -150,16 +176,25 @@ fn rules_and_localhost_connections_are_counted(lab: &Lab) -> Result<()> {
 
 /// Starts the proxy with only these tools and their restores on its PATH, and returns that folder.
 fn start_with(lab: &Lab, names: &[&str]) -> Result<PathBuf> {
+    let path = tool_path(lab, names)?;
+    start_on(lab, &path)?;
+    Ok(path)
+}
+
+fn tool_path(lab: &Lab, names: &[&str]) -> Result<PathBuf> {
     let path = lab.folder().join("path");
     fs::create_dir(&path)?;
     for name in names {
         link_tool(&path, name)?;
         link_tool(&path, &format!("{name}-restore"))?;
     }
-    let mut command = lab.proxy.command(lab.launch())?;
-    command.env("PATH", &path);
-    lab.proxy.start_command(command, lab.mode())?;
     Ok(path)
+}
+
+fn start_on(lab: &Lab, path: &Path) -> Result<()> {
+    let mut command = lab.proxy.command(lab.launch())?;
+    command.env("PATH", path);
+    lab.proxy.start_command(command, lab.mode())
 }
 
 pub fn link_tool(path: &Path, name: &str) -> Result<()> {

@@ -79,6 +79,7 @@ fn gke_netd(lab: &Lab) -> Result<()> {
         probe.reaches(&[backend])?.source_kept()?;
         probe.open_warm()?;
     }
+    lab.pod.tcp(serve(lab, &lab.pod)?.cluster_ip()).misses(&lab.pod)?;
     lab.gateway.filter("forward", "meta l4proto tcp drop")?;
     lab.pod.tcp(near.cluster_ip()).is_dropped()?;
     doctor_names(lab, "GKE netd", Some("--masquerade-all"))

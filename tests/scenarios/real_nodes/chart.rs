@@ -1,6 +1,6 @@
 //! The Helm chart, from its first canary to `helm uninstall`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use shunt_lab::real_cluster::RealCluster;
 use shunt_lab::real_cluster::images::{KUBE_PROXY, SHUNT};
 use shunt_lab::{Lab, Mode, Scenario, scenario};
@@ -42,6 +42,12 @@ fn from_a_canary_to_the_uninstall(lab: &Lab) -> Result<()> {
         })?;
         workload.step("change the mode", |_| {
             upgrade(cluster, &format!("config.mode={}", second.flag()))?;
+            cluster.await_proxies([(SHUNT, second); 2])
+        })?;
+        workload.step("try a wrong config, and roll back", |_| {
+            let refused = upgrade(cluster, "config.clusterCIDR=10.0.0.0/33");
+            ensure!(refused.is_err(), "helm took the wrong config");
+            cluster.helm("rollback shunt -n kube-system")?;
             cluster.await_proxies([(SHUNT, second); 2])
         })?;
         workload.step("roll the backends", |it| it.roll_backends(&cluster.nodes.each_ref()))?;
