@@ -19,6 +19,7 @@ mod source;
 mod state;
 #[cfg(test)]
 mod testing;
+mod traffic;
 #[cfg(feature = "benchmarks")]
 #[doc(hidden)]
 pub mod workloads;

@@ -47,6 +47,7 @@ mod servers;
 mod shipping;
 mod start_and_stop;
 mod take_over;
+mod traffic_metrics;
 mod traffic_policy;
 mod upgrade;
 
@@ -104,6 +105,7 @@ fn all() -> Vec<shunt_lab::Scenario> {
     scenarios.extend(servers::all());
     scenarios.extend(shipping::all());
     scenarios.extend(take_over::all());
+    scenarios.extend(traffic_metrics::all());
     scenarios.extend(traffic_policy::all());
     scenarios
 }

@@ -122,11 +122,15 @@ fn changes_that_wait_for_a_sync_are_pending(lab: &Lab) -> Result<()> {
 
 /// Starts `program` in `mode`, and gives it one of everything that makes a series appear.
 fn exercise(lab: &Lab, program: Program, mode: Mode) -> Result<()> {
+    let is_shunt = matches!(program, Program::Shunt);
     lab.restart(&lab.launch().program(program).mode(mode))?;
     let web = lab.service(&format!("web-{}", fastrand::u32(..))).dual_stack().endpoints([&lab.a1]);
     lab.apply(&triggered(&web, Timestamp::now()))?;
     for path in ["/healthz", "/livez"] {
         lab.node_a.http_get((Family::V4.loopback(), 10256).into(), path)?;
+    }
+    if is_shunt {
+        becomes(lab, "shunt_service_connections_total", |count| count > 0.0)?;
     }
     Ok(())
 }

@@ -37,6 +37,12 @@ impl Config {
                 udp_timeout: self.conntrack_udp,
                 udp_stream_timeout: self.conntrack_udp_stream,
             },
+            traffic: TrafficSettings {
+                is_on: self.track_traffic,
+                series_limit: self.traffic_series_limit.0.unsigned_abs() as usize,
+                has_backend_series: self.traffic_backend_series,
+                sample_above: self.traffic_sample_above.0.unsigned_abs(),
+            },
             servers: ServerSettings {
                 healthz: socket(self.healthz),
                 metrics: socket(self.metrics),

@@ -48,6 +48,7 @@ pub(crate) struct Settings {
     pub pacing: Pacing,
     pub dataplane: DataplaneSettings,
     pub conntrack: ConntrackSettings,
+    pub traffic: TrafficSettings,
     pub servers: ServerSettings,
     pub logging: LogSettings,
     pub oom_score_adj: i32,
@@ -221,6 +222,27 @@ impl Default for ConntrackSettings {
             tcp_strict: false,
             udp_timeout: Duration::ZERO,
             udp_stream_timeout: Duration::ZERO,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct TrafficSettings {
+    pub is_on: bool,
+    /// How many Service ports get series of their own, and how many backends.
+    pub series_limit: usize,
+    pub has_backend_series: bool,
+    /// New connections a second.
+    pub sample_above: u32,
+}
+
+impl Default for TrafficSettings {
+    fn default() -> Self {
+        TrafficSettings {
+            is_on: true,
+            series_limit: 500,
+            has_backend_series: false,
+            sample_above: 5000,
         }
     }
 }

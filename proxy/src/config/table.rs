@@ -133,6 +133,18 @@ table! {
     /// A bpffs, where programs and maps are pinned so that they outlive the process.
     pin_root: PathBuf = "/sys/fs/bpf", both("ebpf-pin-root", "shunt.ebpfPinRoot").overrides_file();
 
+    /// Count each Service's connections, failures and bytes, for the metrics and the commands.
+    track_traffic: bool = "true", both("track-traffic", "shunt.trackTraffic").overrides_file();
+    /// The most Service ports that get series of their own, and the most backends.
+    traffic_series_limit: Count = "500",
+        both("traffic-series-limit", "shunt.trafficSeriesLimit").literal_zero().overrides_file();
+    /// Give backends series of their own too.
+    traffic_backend_series: bool = "false",
+        both("traffic-backend-series", "shunt.trafficBackendSeries").overrides_file();
+    /// Track only a sample of the new connections while there are more than this in a second.
+    traffic_sample_above: Bounded<1, { i32::MAX }> = "5000",
+        both("traffic-sample-above", "shunt.trafficSampleAbove").overrides_file();
+
     /// Raise the conntrack table's limit to this many entries for each CPU. Zero keeps the limit.
     conntrack_max_per_core: Count = "32768",
         both("conntrack-max-per-core", "conntrack.maxPerCore").literal_zero();

@@ -8,13 +8,12 @@ use netlink_packet_core::{NLA_F_NESTED, NLM_F_DUMP};
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
 use crate::kernel::conntrack::{
-    ConntrackEntry, MSG_DELETE, MSG_GET, PROTO_NUMBER, PROTO_PORTS, TUPLE_ORIG, TUPLE_PROTO, header,
+    ConntrackEntry, ID, MSG_DELETE, MSG_GET, PROTO_NUMBER, PROTO_PORTS, TUPLE_ORIG, TUPLE_PROTO,
+    ZONE, header,
 };
 use crate::kernel::netlink::{Batch, Socket, attributes};
 use crate::net::{Family, Protocol};
 
-const ID: u16 = 12;
-const ZONE: u16 = 18;
 const FILTER: u16 = 25;
 const FILTER_ORIG_FLAGS: u16 = 1;
 // From the kernel's nf_internals.h.

@@ -30,6 +30,7 @@ use crate::config::{Flags, LoadedConfig, LogSettings, Mode, Settings};
 use crate::inspect::control;
 use crate::serve::{self, EventRecorder, Health, HealthChecks, Servers};
 use crate::source::{Api, Source};
+use crate::traffic::{self, Tracker};
 use crate::{dataplane, kernel};
 
 /// Runs until a signal asks it to stop. The rules stay, and carry traffic until the next start.
@@ -52,6 +53,9 @@ pub(crate) async fn run(
 /// Writes the sysctls that need more privilege than the rules do. This is all of `--init-only`.
 pub(crate) fn prepare_node(settings: &Settings) -> Result<()> {
     kernel::tuning::tune_conntrack(&settings.conntrack)?;
+    if settings.traffic.is_on {
+        traffic::prepare_node();
+    }
     if settings.policy.localhost_node_ports {
         kernel::sysctl::ensure("net/ipv4/conf/all/route_localnet", 1)?;
     }
@@ -71,6 +75,7 @@ async fn proxy(flags: &Flags, loaded: &LoadedConfig, set_logging: fn(&LogSetting
     let programmer = Programmer::open(settings)?;
     kernel::tuning::tune_process(settings.oom_score_adj);
     kernel::tuning::tune_conntrack(&settings.conntrack)?;
+    let tracker = Tracker::start(settings)?;
     let client = source.api().as_ref().map(Api::client);
     let (api, current_api) = watch::channel(source.api());
     let (events, current_events) = watch::channel(EventRecorder::new(client, &settings.node_name));
@@ -91,7 +96,7 @@ async fn proxy(flags: &Flags, loaded: &LoadedConfig, set_logging: fn(&LogSetting
     };
     let (sources, new_sources) = mpsc::unbounded_channel();
     let in_force = loaded.clone();
-    let reloader = Reloader { in_force, servers, sync, sources, api, events, set_logging };
+    let reloader = Reloader { in_force, servers, sync, sources, api, events, tracker, set_logging };
     Err(tokio::select! {
         never = control::serve(answer) => match never {},
         never = serve::follow_health_checks(wanted_checks, &health, &current_events) => match never {},

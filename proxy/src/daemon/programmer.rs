@@ -10,6 +10,7 @@ use crate::conntrack::Cleaner;
 use crate::dataplane::{self, Dataplane, ipvs, leftovers};
 use crate::plan::{Change, NodeNetwork, Outcome, Planner};
 use crate::state::{Cluster, ObjectKey};
+use crate::traffic;
 
 pub(super) struct Programmer {
     pub settings: Settings,
@@ -67,6 +68,7 @@ impl Programmer {
 
     pub(super) fn write(&mut self, change: Change) -> Result<()> {
         let plan = self.planner.plan();
+        traffic::planned(plan, self.is_in_sync.then_some(&change));
         if !self.is_in_sync {
             drop(change);
             let Settings { mode, dataplane: settings, .. } = &self.settings;

@@ -20,6 +20,7 @@ use crate::kernel::tuning;
 use crate::metrics;
 use crate::serve::{EventRecorder, Servers};
 use crate::source::{Api, Source};
+use crate::traffic::Tracker;
 
 const FIRST_RETRY_DELAY: Duration = Duration::from_secs(4);
 /// Long, because a try may list the whole cluster, and every node makes it.
@@ -38,6 +39,7 @@ pub(super) struct Reloader<'a> {
     pub sources: mpsc::UnboundedSender<Source>,
     pub api: watch::Sender<Option<Api>>,
     pub events: watch::Sender<EventRecorder>,
+    pub tracker: Tracker,
     pub set_logging: fn(&LogSettings),
 }
 
@@ -98,6 +100,7 @@ impl Reloader<'_> {
             self.api.send_replace(source.api());
             let _ = self.sources.send(source);
         }
+        self.tracker.configure(new);
         self.servers.switch(listeners, loaded);
         self.in_force = loaded.clone();
         tracing::info!(mode = %new.mode, "the config file's new settings are in force");

@@ -11,9 +11,11 @@ pub(crate) const MSG_DELETE: u16 = 1 << 8 | 2;
 
 pub(crate) const TUPLE_ORIG: u16 = 1;
 pub(crate) const TUPLE_REPLY: u16 = 2;
-const STATUS: u16 = 3;
+pub(crate) const STATUS: u16 = 3;
 pub(crate) const PROTOINFO: u16 = 4;
-const MARK: u16 = 8;
+pub(crate) const MARK: u16 = 8;
+pub(crate) const ID: u16 = 12;
+pub(crate) const ZONE: u16 = 18;
 
 pub(crate) const PROTOINFO_TCP: u16 = 1;
 pub(crate) const PROTOINFO_TCP_STATE: u16 = 1;
@@ -56,7 +58,7 @@ impl ConntrackTuple {
         });
     }
 
-    fn read(tuple: &[u8]) -> Option<ConntrackTuple> {
+    pub(crate) fn read(tuple: &[u8]) -> Option<ConntrackTuple> {
         let (ips, proto) = (attribute(tuple, TUPLE_IP)?, attribute(tuple, TUPLE_PROTO)?);
         let end = |index: usize| {
             let v4 = attribute(ips, IP_V4[index]).and_then(|ip| <[u8; 4]>::try_from(ip).ok());

@@ -7,6 +7,7 @@ mod sync;
 use std::sync::atomic::AtomicU64;
 use std::sync::{LazyLock, Mutex, PoisonError};
 
+use prometheus_client::collector::Collector;
 use prometheus_client::encoding::prometheus_text;
 pub(crate) use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
 use prometheus_client::metrics::family::Family as Labelled;
@@ -27,6 +28,12 @@ pub(crate) fn register<M: Metric + Clone>(name: &str, help: &str, metric: M) -> 
     let mut registry = REGISTRY.lock().unwrap_or_else(PoisonError::into_inner);
     registry.register(name, help, metric.clone());
     metric
+}
+
+/// Exports series that `collector` makes anew for each scrape.
+pub(crate) fn register_collector(collector: impl Collector) {
+    let mut registry = REGISTRY.lock().unwrap_or_else(PoisonError::into_inner);
+    registry.register_collector(Box::new(collector));
 }
 
 /// Everything, in Prometheus's text format, whose media type is `CONTENT_TYPE`.
