@@ -197,6 +197,18 @@ impl ExplainOutput<'_> {
         if !answer.backends.is_empty() {
             row("backends", &listed(answer.backends.iter().map(|it| answer.named(*it)), "\n\t"))?;
         }
+        if let Some(scheduler) = answer.scheduler {
+            row("scheduler", &scheduler.to_string())?;
+        }
+        if !answer.split.is_empty() {
+            let shares = answer.split.iter().map(|it| match (it.share, it.backends) {
+                (0, _) => format!("{}: 0%", it.service),
+                (_, 0) => format!("{}: 0%, since it has no usable endpoint", it.service),
+                (_, 1) => format!("{}: {}% to 1 backend", it.service, it.percent),
+                (_, count) => format!("{}: {}% to {count} backends", it.service, it.percent),
+            });
+            row("split", &listed(shares, "\n\t"))?;
+        }
         if !answer.excluded.is_empty() {
             let excluded = answer.excluded.iter().map(|it| {
                 let named = it.endpoint.parse().map(|backend| answer.named(backend));

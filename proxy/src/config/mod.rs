@@ -4,6 +4,7 @@ mod file;
 mod flags;
 mod load;
 mod resolve;
+mod scheduler;
 mod setting;
 mod settings;
 mod table;
@@ -12,6 +13,7 @@ mod watch;
 
 pub(crate) use flags::{Flags, go_spellings};
 pub(crate) use load::{LoadedConfig, RunMode, load, load_under_flags};
+pub(crate) use scheduler::Scheduler;
 pub(crate) use settings::*;
 pub(crate) use watch::ConfigWatcher;
 

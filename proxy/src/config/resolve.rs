@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use smol_str::SmolStr;
 
+use super::Scheduler;
 use super::settings::*;
 use super::table::Config;
 use super::value::{JSON_TYPE, Listen, LocalMode, Value};
@@ -86,6 +87,12 @@ impl Config {
             localhost_node_ports: self.serves_localhost(),
             node_ip: Some(self.bind_address).filter(|ip| !ip.is_unspecified()),
             ignore_external_ips: self.feature_gates.get(EXTERNAL_IPS_GATE) == Some(&false),
+            scheduler: match self.scheduler {
+                Scheduler::Default if self.mode != Mode::Ipvs => {
+                    Scheduler::nearest_to_ipvs(self.ipvs_scheduler.0)
+                }
+                given => given,
+            },
         })
     }
 
@@ -157,7 +164,10 @@ impl Config {
             mark: 1 << bit.0,
             connection_mark: 1 << self.connection_mark_bit.0,
             ipvs: IpvsSettings {
-                scheduler: SmolStr::new_static(self.ipvs_scheduler.0),
+                scheduler: match self.ipvs_scheduler.0 {
+                    "" => IpvsSettings::default().scheduler,
+                    name => SmolStr::new_static(name),
+                },
                 exclude_cidrs: self.ipvs_exclude_cidrs.clone(),
                 strict_arp: self.ipvs_strict_arp,
                 tcp_timeout: self.ipvs_tcp_timeout,

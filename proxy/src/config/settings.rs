@@ -9,6 +9,8 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
+use super::Scheduler;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Mode {
@@ -79,6 +81,8 @@ pub(crate) struct Policy {
     pub node_ip: Option<IpAddr>,
     /// The `AllowServiceExternalIPs` gate is off.
     pub ignore_external_ips: bool,
+    /// For a Service that names none.
+    pub scheduler: Scheduler,
 }
 
 /// Link names hold only ASCII letters, digits, `-`, `.` and `_`, and at most 15 bytes.

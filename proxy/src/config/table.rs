@@ -11,7 +11,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use super::setting::Effect::{Never, Only};
 use super::setting::{self, Spec, both, field, flag, table};
 use super::value::*;
-use super::{LogFormat, Mode, NodePortAddress};
+use super::{LogFormat, Mode, NodePortAddress, Scheduler};
 
 pub(super) type Setting = setting::Setting<Config>;
 type Effect = setting::Effect<Config>;
@@ -113,8 +113,14 @@ table! {
     ipvs_min_sync_period: Duration = "0s",
         both("ipvs-min-sync-period", "ipvs.minSyncPeriod").effect(IPVS);
 
-    /// The kernel's scheduler that picks a backend, such as rr, lc or mh.
-    ipvs_scheduler: Scheduler = "rr", both("ipvs-scheduler", "ipvs.scheduler").effect(IPVS);
+    /// How a backend is picked, unless a Service says otherwise: random, round-robin,
+    /// least-connections, source-hash or flow-hash. Unset, it follows --ipvs-scheduler.
+    scheduler: Scheduler = "", both("scheduler", "shunt.scheduler").overrides_file();
+    /// The kernel's scheduler that picks a backend, such as rr, lc or mh. Other modes use their
+    /// nearest one. Unset, it means rr in ipvs mode, and random in the others.
+    ipvs_scheduler: IpvsScheduler = "", both("ipvs-scheduler", "ipvs.scheduler").effect(Only(
+        "in ipvs mode, or without --scheduler",
+        |c| c.mode == Mode::Ipvs || c.scheduler == Scheduler::Default));
     /// Ranges whose virtual servers belong to someone else, and are never removed.
     ipvs_exclude_cidrs: Vec<IpNet> = "", both("ipvs-exclude-cidrs", "ipvs.excludeCIDRs");
     /// Do not answer ARP for Service addresses (arp_ignore=1, arp_announce=2).

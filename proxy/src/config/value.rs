@@ -11,7 +11,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde_json::{Value as Json, json};
 use smol_str::SmolStr;
 
-use super::{LogFormat, Mode, NodePortAddress};
+use super::{LogFormat, Mode, NodePortAddress, Scheduler};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum FlagKind {
@@ -105,7 +105,6 @@ macro_rules! choice {
 choice!(Mode, "MODE", Mode::ALL, Mode::name);
 choice!(LogFormat, "FORMAT", [LogFormat::Text, LogFormat::Json], LogFormat::name);
 choice!(LocalMode, "MODE", LocalMode::ALL, LocalMode::name);
-choice!(Scheduler, "NAME", SCHEDULERS.map(Scheduler), |each: Scheduler| each.0);
 choice!(ContentType, "TYPE", [PROTOBUF_TYPE, JSON_TYPE], |each: ContentType| each.0);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -137,10 +136,30 @@ impl LocalMode {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Scheduler(pub &'static str);
+pub(super) struct IpvsScheduler(pub &'static str);
 
-const SCHEDULERS: [&str; 14] =
+const IPVS_SCHEDULERS: [&str; 14] =
     ["rr", "wrr", "lc", "wlc", "lblc", "lblcr", "sh", "dh", "mh", "sed", "nq", "fo", "ovf", "twos"];
+
+// Unset is not `rr`, since other modes follow a scheduler that is set.
+value!(
+    IpvsScheduler,
+    "NAME",
+    format!("one of {}", IPVS_SCHEDULERS.join(", ")),
+    |text| {
+        let mut names = IPVS_SCHEDULERS.into_iter().chain([""]);
+        names.find(|name| name.eq_ignore_ascii_case(text)).map(IpvsScheduler)
+    },
+    |scheduler| scheduler.0.into()
+);
+
+value!(
+    Scheduler,
+    "NAME",
+    format!("one of {}", Scheduler::NAMED.iter().format(", ")),
+    |text| if text.is_empty() { Some(Scheduler::Default) } else { Scheduler::named(text) },
+    |&scheduler| if scheduler == Scheduler::Default { json!("") } else { json!(scheduler) }
+);
 
 value!(
     bool,

@@ -15,7 +15,7 @@ use crate::inspect::{self, LiveDataplane, Query, Reply, Status};
 use crate::kernel::tuning::tune_conntrack;
 use crate::plan::NodeNetwork;
 use crate::plan::explain::Explainer;
-use crate::state::{Cluster, ObjectKey};
+use crate::state::{Cluster, Notice, ObjectKey};
 
 #[derive(Debug, thiserror::Error)]
 #[error("the first sync with the new ones failed")]
@@ -43,6 +43,7 @@ impl SyncEngine {
         let started = Instant::now();
         let touched = self.cluster.update(queued.updates);
         touched.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        self.report.notify(touched.notices);
         self.report.taken(touched.triggers);
         self.unplanned.extend(touched.services);
         self.host = queued.host.or(self.host.take());
@@ -139,6 +140,10 @@ impl SyncEngine {
         let mut outcome = programmer.plan(cluster, host, std::mem::take(&mut self.unplanned));
         outcome.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         report.planned(&outcome);
+        report.notify(outcome.notices.drain(..).map(|notice| Notice {
+            note: format!("shunt in {} mode: {}", programmer.settings.mode, notice.note),
+            ..notice
+        }));
         let change = std::mem::take(&mut outcome.change);
         drop(outcome);
 

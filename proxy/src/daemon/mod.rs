@@ -86,7 +86,9 @@ async fn proxy(flags: &Flags, loaded: &LoadedConfig, set_logging: fn(&LogSetting
     let servers = Servers::start(loaded, &health, &current_events).await?;
     let (health_checks, wanted_checks) = watch::channel(HealthChecks::default());
     let inbox = Arc::new(Inbox::default());
-    let engine = SyncEngine::new(programmer, SyncReporter::new(health.clone(), health_checks));
+    let (notices, queued_notices) = mpsc::channel(serve::QUEUED_NOTICES);
+    let report = SyncReporter::new(health.clone(), health_checks, notices);
+    let engine = SyncEngine::new(programmer, report);
     let mut sync_thread = SyncThread::start(engine, Arc::clone(&inbox), settings.pacing)?;
 
     let sync = &sync_thread.handle();
@@ -100,6 +102,7 @@ async fn proxy(flags: &Flags, loaded: &LoadedConfig, set_logging: fn(&LogSetting
     Err(tokio::select! {
         never = control::serve(answer) => match never {},
         never = serve::follow_health_checks(wanted_checks, &health, &current_events) => match never {},
+        never = serve::follow_notices(queued_notices, &current_events) => match never {},
         never = reloader.follow(flags) => match never {},
         error = feeds::follow_objects(source, new_sources, period, &health, &inbox) => error,
         error = feeds::follow_addresses(period, &inbox) => error,

@@ -30,9 +30,10 @@ impl Programmer {
         let dataplane = dataplane::open(settings.mode, &settings.dataplane)?;
         let cleaner =
             Cleaner::start(settings.dataplane.connection_mark, dataplane.on_flows_deleted())?;
+        let capabilities = dataplane.capabilities(dataplane::capabilities(settings.mode));
         Ok(Programmer {
             settings: settings.clone(),
-            planner: Planner::new(settings.policy.clone(), dataplane::capabilities(settings.mode)),
+            planner: Planner::new(settings.policy.clone(), capabilities),
             dataplane,
             is_in_sync: false,
             has_taken_over: false,

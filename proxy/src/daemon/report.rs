@@ -4,18 +4,19 @@ use std::time::Duration;
 
 use itertools::Itertools;
 use jiff::Timestamp;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use crate::dataplane::Drift;
 use crate::metrics::SYNC;
 use crate::net::Family;
 use crate::plan::{Outcome, Planner};
 use crate::serve::{Health, HealthChecks};
-use crate::state::Cluster;
+use crate::state::{Cluster, Notice};
 
 pub(super) struct SyncReporter {
     pub health: Health,
     health_checks: watch::Sender<HealthChecks>,
+    notices: mpsc::Sender<Notice>,
     /// Changes from before this are left out of the latency metric, which would count downtime.
     started: Timestamp,
     /// The trigger times of the slices that are not programmed yet.
@@ -31,15 +32,31 @@ pub(super) struct SyncSummary<'a> {
 }
 
 impl SyncReporter {
-    pub(super) fn new(health: Health, health_checks: watch::Sender<HealthChecks>) -> SyncReporter {
+    pub(super) fn new(
+        health: Health,
+        health_checks: watch::Sender<HealthChecks>,
+        notices: mpsc::Sender<Notice>,
+    ) -> SyncReporter {
         let started = Timestamp::now();
-        SyncReporter { health, health_checks, started, triggers: Vec::new(), health_changed: false }
+        SyncReporter {
+            health,
+            health_checks,
+            notices,
+            started,
+            triggers: Vec::new(),
+            health_changed: false,
+        }
     }
 
     /// The sync thread took the updates from the inbox.
     pub(super) fn taken(&mut self, triggers: Vec<(Family, Timestamp)>) {
         self.health.sync_began();
         self.triggers.extend(triggers.into_iter().filter(|(_, time)| *time > self.started));
+    }
+
+    /// Each is in the log too, so a full queue may drop it.
+    pub(super) fn notify(&self, notices: impl IntoIterator<Item = Notice>) {
+        notices.into_iter().for_each(|notice| drop(self.notices.try_send(notice)));
     }
 
     pub(super) fn planned(&mut self, outcome: &Outcome) {

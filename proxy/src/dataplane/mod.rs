@@ -15,7 +15,7 @@ use anyhow::Result;
 #[cfg(feature = "benchmarks")]
 pub(crate) use self::modes::dry_run;
 pub(crate) use self::modes::{capabilities, open, render};
-use crate::plan::{Change, Client, Frontend, Plan, PodMatch, Route};
+use crate::plan::{Capabilities, Change, Client, Frontend, Plan, PodMatch, Route};
 
 #[cfg(any(test, feature = "benchmarks"))]
 pub(crate) type Compiler = Box<dyn FnMut(&Change, &Plan) -> usize>;
@@ -24,6 +24,11 @@ pub(crate) type Compiler = Box<dyn FnMut(&Change, &Plan) -> usize>;
 ///
 /// The kernel's state is the only stored state: dropping a dataplane leaves all of it in place.
 pub(crate) trait Dataplane: Send {
+    /// What this node serves of all that its mode can.
+    fn capabilities(&self, of_mode: Capabilities) -> Capabilities {
+        of_mode
+    }
+
     /// Reads the kernel, adopts what is right and writes the difference from `plan`, so that
     /// traffic with correct rules is not disturbed. Runs at start, after any error and
     /// after a change to `plan.families`, and must not trust what earlier calls remembered.

@@ -4,9 +4,11 @@ pub(crate) const SERVICES: usize = 250_000;
 pub(crate) const ENDPOINTS_PER_SERVICE: usize = 100_000;
 /// Ports times addresses.
 pub(crate) const FRONTENDS_PER_SERVICE: usize = 100_000;
-/// Frontends times the backends or source ranges of each: what a Service costs the kernel.
+/// Frontends times the slots or source ranges of each: what a Service costs the kernel.
 pub(crate) const ENTRIES_PER_SERVICE: usize = 1_000_000;
 pub(crate) const SOURCE_RANGES: usize = 10_000;
+/// The Services that one split names.
+pub(crate) const SPLIT_SERVICES: usize = 16;
 /// One object from the API server. etcd's own default is 1.5 MiB.
 pub(crate) const OBJECT_BYTES: usize = 32 << 20;
 /// A larger object is skipped. One that goes on past this may never end, so its reply is refused.

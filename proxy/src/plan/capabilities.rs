@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use itertools::Itertools;
+use smol_str::SmolStr;
 
 use super::{Balancing, Delivery, Member, Pool, PoolId, Scheduler};
 
@@ -18,11 +19,13 @@ pub(crate) struct Capabilities {
 }
 
 /// One way in which a pool is not served as it was asked for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Fallback {
-    DefaultScheduler { instead_of: Scheduler },
+    Scheduler { asked: Scheduler, used: Scheduler },
     EqualWeights,
-    RoundedWeights,
+    TooLargeToHash,
+    IdleBackends,
+    NoSuchService(SmolStr),
     Nat,
 }
 
@@ -30,6 +33,22 @@ impl Capabilities {
     /// For a dataplane that picks a random slot of the slot table, and translates.
     pub(crate) const RANDOM_SLOT: Capabilities =
         Capabilities { schedulers: &[Scheduler::Random], weights: true, direct_delivery: false };
+
+    pub(super) fn serves(&self, scheduler: Scheduler) -> bool {
+        scheduler == Scheduler::Default || self.schedulers.contains(&scheduler)
+    }
+
+    /// `None` if the dataplane serves `asked`.
+    pub(super) fn fallback_from(&self, asked: Scheduler) -> Option<Fallback> {
+        let used = match asked {
+            _ if self.serves(asked) => return None,
+            Scheduler::LeastConnections if self.serves(Scheduler::RoundRobin) => {
+                Scheduler::RoundRobin
+            }
+            _ => Scheduler::Default,
+        };
+        Some(Fallback::Scheduler { asked, used })
+    }
 
     /// The nearest pool that the dataplane can serve. Adds to `fallbacks` what was given up.
     pub(super) fn nearest_pool(
@@ -40,9 +59,9 @@ impl Capabilities {
         fallbacks: &mut BTreeSet<Fallback>,
     ) -> Option<Pool> {
         let Balancing { scheduler, delivery } = balancing;
-        if scheduler != Scheduler::Default && !self.schedulers.contains(&scheduler) {
-            balancing.scheduler = Scheduler::Default;
-            fallbacks.insert(Fallback::DefaultScheduler { instead_of: scheduler });
+        if let Some(fallback @ Fallback::Scheduler { used, .. }) = self.fallback_from(scheduler) {
+            balancing.scheduler = used;
+            fallbacks.insert(fallback);
         }
         if delivery == Delivery::Direct && !self.direct_delivery {
             balancing.delivery = Delivery::Nat;
@@ -53,26 +72,32 @@ impl Capabilities {
             members.iter_mut().for_each(|member| member.weight = member.weight.min(1));
             fallbacks.insert(Fallback::EqualWeights);
         }
-        let pool = Pool::new(id, balancing, members)?;
-        if !pool.has_exact_weights() {
-            fallbacks.insert(Fallback::RoundedWeights);
-        }
-        Some(pool)
+        Pool::new(id, balancing, members)
     }
 }
 
 impl fmt::Display for Fallback {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Fallback::DefaultScheduler { instead_of } => {
-                write!(f, "this mode has no scheduler {instead_of}, so it uses its default")
+            Fallback::Scheduler { asked, used: Scheduler::Default } => {
+                write!(f, "this mode has no scheduler {asked}, so it uses its default")
+            }
+            Fallback::Scheduler { asked, used } => {
+                write!(f, "this mode has no scheduler {asked}, so it uses {used}")
             }
             Fallback::EqualWeights => {
                 f.write_str("this mode has no weights, so its backends get equal shares")
             }
-            Fallback::RoundedWeights => {
-                f.write_str("its weights need too many slots, so they are rounded")
-            }
+            Fallback::TooLargeToHash => f.write_str(
+                "its hash tables would be over the limit on entries, so it uses the mode's default scheduler",
+            ),
+            Fallback::IdleBackends => f.write_str(
+                "a share of its split is too small for all of that Service's endpoints, so some get nothing",
+            ),
+            Fallback::NoSuchService(name) => write!(
+                f,
+                "its split names {name}, which is missing, headless or another proxy's, so that share goes to the rest"
+            ),
             Fallback::Nat => f.write_str("this mode cannot forward directly, so it uses NAT"),
         }
     }

@@ -16,6 +16,7 @@ pub(crate) mod samples;
 mod select;
 mod service;
 mod slots;
+mod split;
 #[cfg(test)]
 mod tests;
 
@@ -26,5 +27,7 @@ pub(crate) use desired_state::{Change, FamilyPlan, Plan, PodMatch, RouteChange, 
 pub(crate) use name::ServicePortName;
 pub(crate) use node::NodeNetwork;
 pub(crate) use planner::{HealthCheck, Outcome, Planner};
-pub(crate) use pool::{Balancing, Delivery, Member, Pool, PoolId, Scheduler};
+pub(crate) use pool::{Balancing, Delivery, Member, Pool, PoolId};
 pub(crate) use route::{Action, Client, FrontendKind, Masquerade, Route};
+
+pub(crate) use crate::config::Scheduler;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use smol_str::SmolStr;
 
+use super::capabilities::Fallback;
 use super::claims::{Claimant, Claims};
 use super::node::{NodeContext, NodeNetwork, NodeView};
 use super::service::{ServicePlan, ServiceView};
@@ -16,7 +17,7 @@ use super::{
 };
 use crate::config::Policy;
 use crate::net::{Family, Protocol};
-use crate::state::{Cluster, ObjectKey};
+use crate::state::{Cluster, Notice, ObjectKey, Subject};
 
 /// What a healthCheckNodePort server reports.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,14 +41,27 @@ pub(crate) struct Outcome {
     /// `None` for a frontend that is gone.
     pub udp: Vec<(Frontend, Option<Backends>)>,
     pub warnings: Vec<String>,
+    /// The new fallbacks.
+    pub notices: Vec<Notice>,
+}
+
+impl Outcome {
+    fn fell_back(&mut self, about: Subject, fallback: &Fallback) {
+        self.warnings.push(match &about {
+            Subject::ThisNode => fallback.to_string(),
+            Subject::Service { key, .. } => format!("Service {key}: {fallback}"),
+        });
+        self.notices.push(Notice { about, reason: "Fallback", note: fallback.to_string() });
+    }
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Planner {
     policy: Policy,
     capabilities: Capabilities,
-    /// What every pool asks for.
+    /// What a Service gets that asks for nothing.
     pub(super) balancing: Balancing,
+    has_planned: bool,
     pub(super) node_context: NodeContext,
     plan: Plan,
     counts: PlanCounts,
@@ -79,7 +93,8 @@ struct Unresolved {
 
 impl Planner {
     pub(crate) fn new(policy: Policy, capabilities: Capabilities) -> Planner {
-        Planner { policy, capabilities, ..Planner::default() }
+        let balancing = Balancing { scheduler: policy.scheduler, ..Balancing::default() };
+        Planner { policy, capabilities, balancing, ..Planner::default() }
     }
 
     pub(crate) fn plan(&self) -> &Plan {
@@ -114,10 +129,15 @@ impl Planner {
         if set(&mut self.node_context, node.node_context()) {
             touched.extend(cluster.services().map(|(key, _)| key.clone()));
         }
+        if set(&mut self.has_planned, true)
+            && let Some(fallback) = self.capabilities.fallback_from(self.balancing.scheduler)
+        {
+            outcome.fell_back(Subject::ThisNode, &fallback);
+        }
 
         let mut unresolved = Unresolved::default();
         for key in touched {
-            self.replan(cluster, key, &mut unresolved, &mut outcome.warnings);
+            self.replan(cluster, key, &mut unresolved, &mut outcome);
         }
         for frontend in &unresolved.new_frontends {
             outcome.warnings.extend(conflict(frontend, self.frontend_claims.claimants(frontend)));
@@ -151,13 +171,12 @@ impl Planner {
         cluster: &'a Cluster,
         key: &'a ObjectKey,
     ) -> Option<ServiceView<'a>> {
-        let (service, slices) = (cluster.service(key)?, cluster.slices_of(key));
         Some(ServiceView {
             key,
-            service,
-            slices,
+            service: cluster.service(key)?,
+            backings: cluster.backings(key),
             node_context: &self.node_context,
-            balancing: self.balancing,
+            default_balancing: self.balancing,
             capabilities: &self.capabilities,
         })
     }
@@ -167,7 +186,7 @@ impl Planner {
         cluster: &Cluster,
         key: ObjectKey,
         unresolved: &mut Unresolved,
-        warnings: &mut Vec<String>,
+        outcome: &mut Outcome,
     ) {
         let new = self.view(cluster, &key).map(|view| PlannedService {
             claimant: Arc::new(Claimant { created: view.service.created, key: key.clone() }),
@@ -180,10 +199,18 @@ impl Planner {
         let Some(new) = new else { return };
         let old = old.map(|old| old.plan).unwrap_or_default();
         if let (Some(refusal), None) = (&new.plan.refusal, &old.refusal) {
-            warnings.push(format!("Service {key}: skipped, because {refusal}"));
+            outcome.warnings.push(format!("Service {key}: skipped, because {refusal}"));
         }
-        let fallbacks = new.plan.fallbacks.iter().filter(|it| !old.fallbacks.contains(it));
-        warnings.extend(fallbacks.map(|fallback| format!("Service {key}: {fallback}")));
+        let asked = cluster.service(&key).and_then(|service| service.annotations.as_deref());
+        for fallback in new.plan.fallbacks.iter().filter(|it| !old.fallbacks.contains(it)) {
+            // The node's own scheduler is reported once, not for each Service.
+            let is_the_nodes = matches!(fallback, Fallback::Scheduler { .. })
+                && asked.is_none_or(|asked| asked.scheduler.is_none());
+            if !is_the_nodes {
+                let uid = asked.map(|asked| asked.uid.clone()).unwrap_or_default();
+                outcome.fell_back(Subject::Service { key: key.clone(), uid }, fallback);
+            }
+        }
         self.claim(&new, &old, unresolved);
         self.services.insert(key, new);
     }

@@ -1,12 +1,11 @@
 //! A pool: the backends of one Service port, and how connections are spread over them.
 
-use std::fmt;
 use std::sync::Arc;
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::{Backend, Backends, ServicePortName, slots};
+use super::{Backend, Backends, Scheduler, ServicePortName, slots};
 use crate::net::{Family, Protocol};
 
 /// Identifies a pool. It stays the same as members come and go, and across restarts.
@@ -22,7 +21,7 @@ pub(crate) struct PoolId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Member {
     pub backend: Backend,
-    /// Its share of new connections, relative to the other members. With 0 it gets none.
+    /// Its count of slots, and so its share of new connections. With 0 it gets none.
     pub weight: u32,
     pub state: MemberState,
 }
@@ -46,22 +45,6 @@ pub(crate) enum MemberState {
     Draining,
     /// Its connections fail, so this node avoids it for a while.
     Ejected,
-}
-
-/// How a backend is chosen for a new connection.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum Scheduler {
-    /// The dataplane's own: random, or the configured scheduler of IPVS.
-    #[default]
-    Default,
-    Random,
-    RoundRobin,
-    LeastConnections,
-    SourceHash,
-    FlowHash,
 }
 
 /// How packets get to the chosen backend.
@@ -91,21 +74,19 @@ pub(crate) struct Pool {
     /// Sorted. To save memory it is `None` in the usual case, where every member serves with
     /// weight 1 and so the slots list them all.
     members: Option<Box<[Member]>>,
-    has_exact_weights: bool,
 }
 
 impl Pool {
     /// `members` are sorted by backend, and distinct. `None` if none takes new connections.
     pub(crate) fn new(id: PoolId, balancing: Balancing, members: Vec<Member>) -> Option<Pool> {
         let active = members.iter().filter(|member| member.takes_new_connections());
-        let table = slots::build(active.map(|member| (member.backend, member.weight)));
+        let slots = slots::build(active.map(|member| (member.backend, member.weight)));
         let is_usual = members.iter().all(|member| *member == Member::serving(member.backend));
-        (!table.slots.is_empty()).then(|| Pool {
+        (!slots.is_empty()).then(|| Pool {
             id,
             balancing,
-            slots: table.slots,
+            slots,
             members: (!is_usual).then(|| members.into()),
-            has_exact_weights: table.is_exact,
         })
     }
 
@@ -128,13 +109,9 @@ impl Pool {
         members.iter().filter(|member| member.takes_new_connections()).count()
     }
 
-    pub(super) fn has_exact_weights(&self) -> bool {
-        self.has_exact_weights
-    }
-}
-
-impl fmt::Display for Scheduler {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
+    /// The members that take new connections, in address order, with their weights.
+    pub(crate) fn weights(&self) -> Vec<(Backend, u32)> {
+        let sorted = self.slots.iter().copied().sorted_unstable();
+        sorted.dedup_with_count().map(|(slots, backend)| (backend, slots as u32)).collect()
     }
 }

@@ -48,6 +48,15 @@ pub(crate) fn forward_weighted(family: Family, weights: impl IntoIterator<Item =
     forward_to_members(weights.into_iter().zip(1..).map(member).collect())
 }
 
+/// The same backends, under another scheduler.
+pub(crate) fn with_scheduler(scheduler: Scheduler, action: &Action) -> Action {
+    let pool = action.pool().unwrap();
+    let members = pool.weights().into_iter();
+    let members = members.map(|(backend, weight)| Member { weight, ..Member::serving(backend) });
+    let balancing = Balancing { scheduler, ..pool.balancing };
+    Action::Forward(Pool::new(pool.id.clone(), balancing, members.collect()).unwrap().into())
+}
+
 fn forward_to_members(members: Vec<Member>) -> Action {
     let id = pool_id(members.first().map_or(Family::V4, |it| Family::of(it.backend.ip)));
     Pool::new(id, Balancing::default(), members)

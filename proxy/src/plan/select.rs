@@ -69,7 +69,7 @@ impl std::fmt::Display for Exclusion {
 pub(super) struct EndpointFilter<'a> {
     only_local: bool,
     /// No eligible endpoint is ready, so terminating ones that still serve are used.
-    uses_terminating: bool,
+    pub uses_terminating: bool,
     hint: Option<Hint<'a>>,
 }
 

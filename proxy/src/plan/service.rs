@@ -6,17 +6,21 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
+use itertools::Itertools;
 
 use super::capabilities::Fallback;
 use super::node::NodeContext;
-use super::select::{EndpointFilter, candidates};
+use super::split::{self, PortEndpoints};
 use super::{
     Action, Backends, Balancing, Capabilities, Frontend, FrontendKind, Masquerade, PoolId, Route,
-    ServicePortName,
+    Scheduler, ServicePortName,
 };
 use crate::input::limits;
 use crate::net::{Family, Protocol};
-use crate::state::{ExternalAccess, Locality, ObjectKey, Service, ServicePort, Slice};
+use crate::state::{Backing, ExternalAccess, Locality, ObjectKey, Service, ServicePort, Slice};
+
+/// The most that a dataplane writes for a slot of a pool whose scheduler hashes.
+const HASH_ENTRIES_PER_SLOT: usize = 13;
 
 /// What one Service asks for, before conflicts with other Services are resolved.
 #[derive(Debug, Default, PartialEq)]
@@ -57,15 +61,17 @@ impl ServicePlan {
 pub(super) struct ServiceView<'a> {
     pub key: &'a ObjectKey,
     pub service: &'a Service,
-    pub slices: &'a [Arc<Slice>],
+    pub backings: Vec<Backing<'a>>,
     pub node_context: &'a NodeContext,
-    pub balancing: Balancing,
+    /// What the node gives a Service that asks for nothing.
+    pub default_balancing: Balancing,
     pub capabilities: &'a Capabilities,
 }
 
 /// What the ports of a Service have added up to so far.
 #[derive(Default)]
 struct PlannedPorts {
+    balancing: Balancing,
     requests: Vec<RouteRequest>,
     local_backends: BTreeSet<IpAddr>,
     fallbacks: BTreeSet<Fallback>,
@@ -86,10 +92,20 @@ impl ServiceView<'_> {
         if self.service.unproxied.is_some() {
             return ServicePlan::default();
         }
-        if let Some(refusal) = self.exceeded_limit() {
+        if let Some(refusal) = self.exceeded_limit(false) {
             return ServicePlan { refusal: Some(refusal.into()), ..ServicePlan::default() };
         }
         let (mut ports, mut health) = (PlannedPorts::default(), Vec::new());
+        ports.balancing = self.balancing();
+        let scheduler = ports.balancing.scheduler;
+        let hashes = scheduler.hashes() && self.capabilities.serves(scheduler);
+        if hashes && self.exceeded_limit(true).is_some() {
+            ports.balancing.scheduler = Scheduler::Default;
+            ports.fallbacks.insert(Fallback::TooLargeToHash);
+        }
+        let named = self.service.split().iter().filter(|it| it.share > 0).map(|it| &it.service);
+        let missing = named.filter(|name| self.backings.iter().all(|it| it.service != *name));
+        ports.fallbacks.extend(missing.cloned().map(Fallback::NoSuchService));
         for &cluster_ip in &self.service.cluster_ips {
             let family = Family::of(cluster_ip);
             if !self.node_context.has_pod_match.contains_key(&family) {
@@ -101,7 +117,7 @@ impl ServiceView<'_> {
             }
             health.extend(self.health(family));
         }
-        let PlannedPorts { mut requests, local_backends, fallbacks } = ports;
+        let PlannedPorts { mut requests, local_backends, fallbacks, .. } = ports;
         // The sort is stable, so an address that is both a load balancer's and an externalIP
         // keeps its source ranges.
         requests.sort_by_key(|request| request.frontend);
@@ -119,38 +135,56 @@ impl ServiceView<'_> {
         self.service.external_access.as_deref().unwrap_or(&NO_EXPOSURE)
     }
 
+    /// What the Service asks for, with the node's defaults for the rest.
+    fn balancing(&self) -> Balancing {
+        let mut balancing = self.default_balancing;
+        if let Some(asked) = &self.service.annotations {
+            balancing.scheduler = asked.scheduler.unwrap_or(balancing.scheduler);
+        }
+        balancing
+    }
+
+    /// The slices whose endpoints serve it: under a split, those of other Services.
+    pub(super) fn slices(&self, family: Family) -> impl Iterator<Item = &Arc<Slice>> {
+        self.backings.iter().flat_map(|it| it.slices).filter(move |it| it.family == family)
+    }
+
+    pub(super) fn endpoints(&self, family: Family, port: &ServicePort) -> PortEndpoints<'_> {
+        PortEndpoints::new(&self.backings, family, port, self.node_context.zone.as_deref())
+    }
+
     fn plan_port(
         &self,
         cluster_ip: IpAddr,
         port: &ServicePort,
         allowed_sources: &Option<Arc<[IpNet]>>,
-        PlannedPorts { requests, local_backends, fallbacks }: &mut PlannedPorts,
+        PlannedPorts { balancing, requests, local_backends, fallbacks }: &mut PlannedPorts,
     ) {
         let (family, external_access) = (Family::of(cluster_ip), self.external_access());
-        let candidates = candidates(self.slices, family, port);
+        let endpoints = self.endpoints(family, port);
         let service =
             Arc::new(ServicePortName::new(&self.key.namespace, &self.key.name, &port.name));
-        let mut forward = |filter: EndpointFilter<'_>, is_local| {
+        let mut forward = |is_local| {
             let id =
                 PoolId { service: Arc::clone(&service), protocol: port.protocol, family, is_local };
-            let members = filter.passing(&candidates);
-            let pool = self.capabilities.nearest_pool(id, self.balancing, members, fallbacks)?;
+            let members = endpoints.members(is_local, fallbacks);
+            let pool = self.capabilities.nearest_pool(id, *balancing, members, fallbacks)?;
             Some(Action::Forward(Arc::new(pool)))
         };
-        let everywhere = EndpointFilter::cluster(&candidates, self.node_context.zone.as_deref());
-        let cluster = forward(everywhere, false).unwrap_or(Action::Reject);
+        let cluster = forward(false).unwrap_or(Action::Reject);
         // Drop if only other nodes have backends, so that the client retries. Reject if none has.
         let local = match cluster {
             Action::Forward(_) if self.service.internal_local || external_access.external_local => {
-                forward(EndpointFilter::local(&candidates), true).unwrap_or(Action::Drop)
+                forward(true).unwrap_or(Action::Drop)
             }
             _ => Action::Reject,
         };
-        let usable = || candidates.iter().filter(|it| it.endpoint.ready || it.endpoint.serving);
+        let usable =
+            || endpoints.candidates().filter(|it| it.endpoint.ready || it.endpoint.serving);
         let nearby = usable().filter(|it| it.endpoint.locality != Locality::OtherNode);
         local_backends.extend(nearby.map(|candidate| candidate.backend.ip));
-        let serving: Option<Backends> =
-            (port.protocol == Protocol::Udp).then(|| usable().map(|it| it.backend).collect());
+        let serving: Option<Backends> = (port.protocol == Protocol::Udp)
+            .then(|| usable().map(|it| it.backend).dedup().collect());
 
         let inner = Route {
             service,
@@ -226,7 +260,7 @@ impl ServiceView<'_> {
     /// they still serve.
     fn health(&self, family: Family) -> Option<HealthCheckRequest> {
         let port = self.external_access().health_port?.get();
-        let slices = self.slices.iter().filter(|it| it.family == family && !it.ports.is_empty());
+        let slices = self.slices(family).filter(|it| !it.ports.is_empty());
         let ready_here: BTreeSet<IpAddr> = slices
             .flat_map(|slice| &slice.endpoints)
             .filter(|endpoint| endpoint.ready && endpoint.locality == Locality::ThisNode)
@@ -235,13 +269,15 @@ impl ServiceView<'_> {
         Some(HealthCheckRequest { family, port, local_endpoints: ready_here.len() })
     }
 
-    fn exceeded_limit(&self) -> Option<String> {
+    /// With `hashes`, each frontend counts with its hash tables.
+    fn exceeded_limit(&self, hashes: bool) -> Option<String> {
         let external_access = self.external_access();
         let per_family = |family: Family| -> usize {
-            let slices = self.slices.iter().filter(|slice| slice.family == family);
-            slices.map(|slice| slice.endpoints.len()).sum()
+            self.slices(family).map(|slice| slice.endpoints.len()).sum()
         };
         let endpoints = per_family(Family::V4).max(per_family(Family::V6));
+        let slots = if self.backings.len() > 1 { split::slot_budget(endpoints) } else { endpoints };
+        let slots = if hashes { slots.saturating_mul(HASH_ENTRIES_PER_SLOT) } else { slots };
         let node_ports = self.service.ports.iter().filter(|port| port.node_port.is_some()).count();
         let families = self.service.cluster_ips.len();
         let addresses =
@@ -253,7 +289,7 @@ impl ServiceView<'_> {
             (ranges, limits::SOURCE_RANGES, "source ranges"),
             (frontends, limits::FRONTENDS_PER_SERVICE, "frontends"),
             (
-                frontends.saturating_mul(endpoints + ranges),
+                frontends.saturating_mul(slots + ranges),
                 limits::ENTRIES_PER_SERVICE,
                 "pairs of frontend and endpoint or source range",
             ),

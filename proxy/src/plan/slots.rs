@@ -1,45 +1,25 @@
 //! Turns weighted backends into a slot table. A dataplane picks a slot, and so a backend.
 //!
 //! - **Dense:** the slots are numbered from 0, with no gap.
-//! - **Weighted:** a backend's share of the slots is its share of the weights.
+//! - **Weighted:** a backend has as many slots as its weight.
 //! - **Stable:** one backend more or less changes a few slots, however large the table is.
 //! - **Without history:** the table depends only on the backends. Every node has the same one, and
 //!   after a restart the kernel already holds it. A change to the placement below would make each
 //!   upgraded node rewrite its large tables once.
 
+use std::iter::repeat_n;
 use std::net::IpAddr;
 
 use super::{Backend, Backends};
 
 /// A table of up to this many slots is in address order. Shifting so few slots costs little.
 const MAX_SORTED_SLOTS: usize = 16;
-/// Weights that need more slots than this, and more than [`SLOTS_PER_BACKEND`] each, are rounded.
-const WEIGHTED_SLOTS: u64 = 1024;
-const SLOTS_PER_BACKEND: u64 = 4;
 
-pub(super) struct SlotTable {
-    pub slots: Backends,
-    /// False if the weights had to be rounded.
-    pub is_exact: bool,
-}
-
-/// `backends` are sorted and distinct, and each has a weight above 0.
-pub(super) fn build(backends: impl Iterator<Item = (Backend, u32)> + Clone) -> SlotTable {
-    let (mut count, mut total, mut divisor) = (0, 0, 0);
-    for (_, weight) in backends.clone() {
-        (count, total) = (count + 1, total + u64::from(weight));
-        divisor = greatest_common_divisor(divisor, weight.into());
-    }
-    let needed = total.checked_div(divisor).unwrap_or(0);
-    let size = needed.min(WEIGHTED_SLOTS.max(count * SLOTS_PER_BACKEND));
-
-    let mut sorted = Vec::with_capacity(size as usize);
-    for (backend, weight) in backends {
-        let copies = (u64::from(weight) * size + total / 2) / total;
-        sorted.extend(std::iter::repeat_n(backend, copies.max(1) as usize));
-    }
-    let slots = if sorted.len() <= MAX_SORTED_SLOTS { sorted.into() } else { scatter(&sorted) };
-    SlotTable { slots, is_exact: size == needed }
+/// `backends` are sorted and distinct.
+pub(super) fn build(backends: impl Iterator<Item = (Backend, u32)>) -> Backends {
+    let copies = backends.flat_map(|(backend, weight)| repeat_n(backend, weight as usize));
+    let sorted = Vec::from_iter(copies);
+    if sorted.len() <= MAX_SORTED_SLOTS { sorted.into() } else { scatter(&sorted) }
 }
 
 /// Fills a hash table that has exactly one slot for each entry: in address order, each entry takes
@@ -63,12 +43,12 @@ fn scatter(sorted: &[Backend]) -> Backends {
 
 /// A linear congruential generator. It is written out because a crate's sequence may change
 /// between versions, and this one must not.
-struct Probes(u64);
+pub(super) struct Probes(u64);
 
 impl Probes {
     const MULTIPLIER: u64 = 6_364_136_223_846_793_005;
 
-    fn of(backend: &Backend, copy: u64) -> Probes {
+    pub(super) fn of(backend: &Backend, copy: u64) -> Probes {
         let address = match backend.ip {
             IpAddr::V4(ip) => ip.to_bits().into(),
             IpAddr::V6(ip) => ip.to_bits(),
@@ -81,7 +61,8 @@ impl Probes {
         probes
     }
 
-    fn step(&mut self) -> u64 {
+    /// The next 32 bits.
+    pub(super) fn step(&mut self) -> u64 {
         self.0 = self.0.wrapping_mul(Probes::MULTIPLIER).wrapping_add(1);
         self.0 >> 32
     }
@@ -92,10 +73,6 @@ impl Probes {
         let slot = self.step() as usize & (range - 1);
         if slot < size { slot } else { slot - range / 2 }
     }
-}
-
-fn greatest_common_divisor(a: u64, b: u64) -> u64 {
-    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
 }
 
 #[cfg(test)]
@@ -109,12 +86,12 @@ mod tests {
     use crate::net::Family;
     use crate::plan::samples::backend;
 
-    fn table(family: Family, weights: &BTreeMap<u16, u32>) -> SlotTable {
+    fn table(family: Family, weights: &BTreeMap<u16, u32>) -> Backends {
         build(weights.iter().map(|(pod, weight)| (backend(family, *pod), *weight)))
     }
 
     fn even(family: Family, pods: impl Iterator<Item = u16>) -> Backends {
-        table(family, &pods.map(|pod| (pod, 1)).collect()).slots
+        table(family, &pods.map(|pod| (pod, 1)).collect())
     }
 
     fn slots_that_differ(old: &[Backend], new: &[Backend]) -> usize {
@@ -152,32 +129,14 @@ mod tests {
         #![proptest_config(crate::testing::seeded(64))]
 
         #[test]
-        fn each_backend_has_its_share_of_the_slots(
+        fn each_backend_has_as_many_slots_as_its_weight(
             weights in prop::collection::btree_map(0..400u16, 1..8u32, 1..120),
-            unit in 1..1000u32,
         ) {
-            let weights = weights.into_iter().map(|(pod, weight)| (pod, weight * unit)).collect();
-            let SlotTable { slots, is_exact } = table(Family::V6, &weights);
-            let (copies, total) = (slots.iter().counts(), weights.values().sum::<u32>());
-            prop_assert!(is_exact);
+            let slots = table(Family::V6, &weights);
+            let copies = slots.iter().counts();
             prop_assert_eq!(copies.len(), weights.len());
             for (pod, weight) in weights {
-                let copies = copies[&backend(Family::V6, pod)];
-                prop_assert_eq!(copies * total as usize, weight as usize * slots.len());
-            }
-        }
-
-        #[test]
-        fn any_weights_fit_a_bounded_table_within_one_slot_each(
-            weights in prop::collection::btree_map(0..400u16, prop_oneof![1..9u32, 1..=u32::MAX], 1..200),
-        ) {
-            let SlotTable { slots, is_exact } = table(Family::V4, &weights);
-            prop_assert!(slots.len() <= WEIGHTED_SLOTS as usize + weights.len());
-            let size = if is_exact { slots.len() as f64 } else { WEIGHTED_SLOTS as f64 };
-            let (copies, total) = (slots.iter().counts(), weights.values().map(|it| f64::from(*it)).sum::<f64>());
-            for (pod, weight) in weights {
-                let error = copies[&backend(Family::V4, pod)] as f64 - size * f64::from(weight) / total;
-                prop_assert!(error.abs() < if is_exact { 1e-6 } else { 1.0 }, "{error}");
+                prop_assert_eq!(copies[&backend(Family::V6, pod)], weight as usize);
             }
         }
 

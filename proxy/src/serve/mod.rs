@@ -5,6 +5,7 @@ mod health;
 mod health_checks;
 mod http;
 mod listener;
+mod notices;
 mod pages;
 mod servers;
 
@@ -21,6 +22,7 @@ pub(crate) use self::health::Health;
 use self::health::Probe;
 pub(crate) use self::health_checks::{HealthChecks, follow as follow_health_checks};
 use self::http::{Request, Response};
+pub(crate) use self::notices::{QUEUED_NOTICES, follow as follow_notices};
 pub(crate) use self::servers::Servers;
 use crate::config::LoadedConfig;
 use crate::metrics;

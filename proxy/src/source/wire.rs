@@ -22,6 +22,8 @@ messages! {
         pub name: String,
         #[prost(string, tag = "3")]
         pub namespace: String,
+        #[prost(string, tag = "5")]
+        pub uid: String,
         #[prost(string, tag = "6")]
         pub resource_version: String,
         #[prost(message, optional, tag = "8")]

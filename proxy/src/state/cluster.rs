@@ -1,12 +1,14 @@
 //! The store of objects.
 
 use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use rustc_hash::FxHashMap;
+use smol_str::SmolStr;
 
-use super::{Node, ObjectKey, Service, Slice, Updates};
+use super::{Node, Notice, ObjectKey, Service, Slice, Subject, Updates};
 use crate::input::limits;
 use crate::net::Family;
 
@@ -16,6 +18,8 @@ pub(crate) struct Cluster {
     slices: FxHashMap<ObjectKey, Arc<Slice>>,
     /// By Service, whether or not that has arrived.
     slices_of: FxHashMap<ObjectKey, Vec<Arc<Slice>>>,
+    /// The Services whose split names a Service, whether or not that has arrived.
+    splits_naming: FxHashMap<ObjectKey, BTreeSet<ObjectKey>>,
     /// The last one seen. Routing goes on as before when the Node is deleted.
     node: Node,
     services_listed: bool,
@@ -27,12 +31,23 @@ pub(crate) struct Cluster {
 /// What an update really changed.
 #[derive(Debug, Default)]
 pub(crate) struct ClusterChanges {
-    /// The Services that changed, or whose slices did.
+    /// The Services that changed, or whose slices did, and those whose split names one of these.
     pub services: BTreeSet<ObjectKey>,
     /// The new trigger times among the slices.
     pub triggers: Vec<(Family, Timestamp)>,
     /// One for each object whose problems are new.
     pub warnings: Vec<String>,
+    /// One for each annotation that is newly bad.
+    pub notices: Vec<Notice>,
+}
+
+/// A Service whose endpoints take a share of some Service's connections.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Backing<'a> {
+    pub service: &'a SmolStr,
+    /// Above 0.
+    pub share: u16,
+    pub slices: &'a [Arc<Slice>],
 }
 
 impl Cluster {
@@ -55,6 +70,26 @@ impl Cluster {
 
     pub(crate) fn slices_of(&self, service: &ObjectKey) -> &[Arc<Slice>] {
         self.slices_of.get(service).map_or(&[], Vec::as_slice)
+    }
+
+    /// The Service itself, or those to which its split gives a share. A split of theirs is not
+    /// followed, so there can be no loop.
+    pub(crate) fn backings<'a>(&'a self, key: &'a ObjectKey) -> Vec<Backing<'a>> {
+        let split = self.service(key).map_or(&[][..], Service::split);
+        if split.is_empty() {
+            return vec![Backing { service: &key.name, share: 1, slices: self.slices_of(key) }];
+        }
+        let backings = split.iter().filter(|it| it.share > 0).filter_map(|it| {
+            let named = key.sibling(&it.service);
+            self.service(&named).filter(|service| service.unproxied.is_none())?;
+            Some(Backing { service: &it.service, share: it.share, slices: self.slices_of(&named) })
+        });
+        backings.collect()
+    }
+
+    /// The slices of all [`Cluster::backings`].
+    pub(crate) fn backing_slices(&self, key: &ObjectKey) -> Vec<Arc<Slice>> {
+        self.backings(key).iter().flat_map(|backing| backing.slices).cloned().collect()
     }
 
     pub(crate) fn objects_with_problems(&self) -> usize {
@@ -93,6 +128,9 @@ impl Cluster {
         for (key, slice) in updates.slices.with_deletions(self.slices.keys()) {
             self.set_slice(key, slice, &mut touched);
         }
+        let splits = touched.services.iter().filter_map(|key| self.splits_naming.get(key));
+        let splits = Vec::from_iter(splits.flatten().cloned());
+        touched.services.extend(splits);
         touched
     }
 
@@ -106,9 +144,29 @@ impl Cluster {
             return;
         }
         let old = replace(&mut self.services, &key, new.clone());
-        let [old, new] = [&old, &new].map(|it| it.as_ref().map_or(&[][..], |it| &it.problems));
-        self.note_problems("Service", &key, old, new, touched);
+        let (old, new) = (old.as_deref(), new.as_deref());
+        self.index_split(&key, old, new);
+        touched.notices.extend(newly_bad_annotations(&key, old, new));
+        let [old, new] = [old, new]
+            .map(|it| Vec::from_iter(it.into_iter().flat_map(Service::all_problems).cloned()));
+        self.note_problems("Service", &key, &old, &new, touched);
         touched.services.insert(key);
+    }
+
+    fn index_split(&mut self, key: &ObjectKey, old: Option<&Service>, new: Option<&Service>) {
+        let [old, new] = [old, new]
+            .map(|it| it.into_iter().flat_map(Service::split).map(|it| key.sibling(&it.service)));
+        for named in old {
+            if let Entry::Occupied(mut splits) = self.splits_naming.entry(named) {
+                splits.get_mut().remove(key);
+                if splits.get().is_empty() {
+                    splits.remove();
+                }
+            }
+        }
+        for named in new {
+            self.splits_naming.entry(named).or_default().insert(key.clone());
+        }
     }
 
     fn set_slice(&mut self, key: ObjectKey, new: Option<Arc<Slice>>, touched: &mut ClusterChanges) {
@@ -156,6 +214,22 @@ impl Cluster {
             touched.warnings.push(format!("{kind} {key}: skipped {}", new.join("; ")));
         }
     }
+}
+
+fn newly_bad_annotations(
+    key: &ObjectKey,
+    old: Option<&Service>,
+    new: Option<&Service>,
+) -> Vec<Notice> {
+    let [old, new] = [old, new].map(|service| service?.annotations.as_deref());
+    let Some(new) = new else { return Vec::new() };
+    let known = old.filter(|old| old.uid == new.uid).map_or(&[][..], |old| &old.problems);
+    let notices = new.problems.iter().filter(|it| !known.contains(it)).map(|problem| Notice {
+        about: Subject::Service { key: key.clone(), uid: new.uid.clone() },
+        reason: "InvalidAnnotation",
+        note: format!("shunt skipped {problem}"),
+    });
+    notices.collect()
 }
 
 fn replace<T>(map: &mut FxHashMap<ObjectKey, T>, key: &ObjectKey, new: Option<T>) -> Option<T> {

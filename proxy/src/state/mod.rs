@@ -2,10 +2,12 @@
 
 mod cluster;
 mod names;
+mod notice;
 mod objects;
 mod updates;
 
-pub(crate) use cluster::Cluster;
+pub(crate) use cluster::{Backing, Cluster};
 pub(crate) use names::{BackendName, EndpointNames, backend_names};
+pub(crate) use notice::{Notice, Subject};
 pub(crate) use objects::*;
 pub(crate) use updates::{ObjectUpdates, Updates};

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use super::EndpointNames;
+use crate::config::Scheduler;
 use crate::input::shorten;
 use crate::net::{Family, Protocol};
 
@@ -19,6 +20,13 @@ use crate::net::{Family, Protocol};
 pub(crate) struct ObjectKey {
     pub namespace: SmolStr,
     pub name: SmolStr,
+}
+
+impl ObjectKey {
+    /// Another object of the same namespace.
+    pub(crate) fn sibling(&self, name: &SmolStr) -> ObjectKey {
+        ObjectKey { namespace: self.namespace.clone(), name: name.clone() }
+    }
 }
 
 impl fmt::Display for ObjectKey {
@@ -44,7 +52,40 @@ pub(crate) struct Service {
     pub affinity: Option<NonZeroU32>,
     /// Boxed, because most Services have none of it.
     pub external_access: Option<Box<ExternalAccess>>,
+    pub annotations: Option<Box<Annotations>>,
     pub problems: Problems,
+}
+
+impl Service {
+    /// Empty without a split.
+    pub(crate) fn split(&self) -> &[Share] {
+        self.annotations.as_ref().map_or(&[], |it| &it.split)
+    }
+
+    /// Those of its annotations too.
+    pub(crate) fn all_problems(&self) -> impl Iterator<Item = &String> {
+        self.problems.iter().chain(self.annotations.iter().flat_map(|it| &it.problems))
+    }
+}
+
+/// What a Service's `shunt/` annotations ask for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Annotations {
+    /// The Service's, by which `kubectl describe` finds an Event.
+    pub uid: SmolStr,
+    pub scheduler: Option<Scheduler>,
+    /// Each Service once, and at least one share above 0. Empty without a split.
+    pub split: Box<[Share]>,
+    pub problems: Problems,
+}
+
+/// One entry of a split.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Share {
+    /// In the namespace of the Service that has the split.
+    pub service: SmolStr,
+    /// Relative to the other shares.
+    pub share: u16,
 }
 
 #[derive(Clone, Debug, PartialEq)]

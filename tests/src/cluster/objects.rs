@@ -202,6 +202,10 @@ impl Service {
         self.spec(json!({ "loadBalancerSourceRanges": ranges }))
     }
 
+    pub fn annotation(&self, key: &str, value: &str) -> Service {
+        self.with(json!({ "metadata": { "annotations": { key: value } } }))
+    }
+
     /// Merges `fields` into the Service's `spec`.
     pub fn spec(&self, fields: Value) -> Service {
         self.with(json!({ "spec": fields }))

@@ -12,6 +12,7 @@ fn unusual(flag: &str, setting: &Setting) -> &'static str {
         ("proxy-mode", ..) => "ebpf",
         ("detect-local-mode", ..) => "NodeCIDR",
         ("ipvs-scheduler", ..) => "mh",
+        ("scheduler", ..) => "source-hash",
         ("logging-format", ..) => "json",
         ("kube-api-content-type", ..) => "application/json",
         ("feature-gates", ..) => "AllowServiceExternalIPs=false",

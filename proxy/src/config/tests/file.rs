@@ -153,3 +153,20 @@ fn a_huge_value_or_name_is_quoted_in_part() {
     let warnings = from_fields(&names, &[]).unwrap().warnings;
     assert!(warnings.len() == 2 && warnings.iter().all(|warning| warning.len() < 500));
 }
+
+#[test]
+fn outside_ipvs_mode_an_ipvs_scheduler_maps_to_the_nearest() {
+    for (fields, expected) in [
+        ("mode: nftables\nipvs: {scheduler: ''}", "default"),
+        ("mode: nftables\nipvs: {scheduler: rr}", "round-robin"),
+        ("mode: ebpf\nipvs: {scheduler: WLC}", "least-connections"),
+        ("mode: iptables\nipvs: {scheduler: sh}", "source-hash"),
+        ("mode: ebpf\nipvs: {scheduler: mh}", "flow-hash"),
+        ("mode: ebpf\nipvs: {scheduler: fo}", "default"),
+        ("mode: ebpf\nipvs: {scheduler: mh}\nshunt: {scheduler: Random}", "random"),
+        ("mode: ipvs\nipvs: {scheduler: sed}", "default"),
+    ] {
+        let policy = from_fields(fields, &[]).unwrap().settings.policy;
+        assert_eq!(policy.scheduler.to_string(), expected, "{fields}");
+    }
+}

@@ -19,12 +19,17 @@ use super::{Dataplane, Drift};
 use crate::config::DataplaneSettings;
 use crate::kernel::sysctl;
 use crate::net::Family;
-use crate::plan::{Capabilities, Change, Plan};
+use crate::plan::{Capabilities, Change, Plan, Scheduler};
 pub(crate) use counters::remove as remove_counters;
 use layout::Layout;
 use options::Options;
 
-pub(crate) const CAPABILITIES: Capabilities = Capabilities::RANDOM_SLOT;
+/// It cannot hash. HMARK overwrites the whole packet mark, and iptables lets a `cluster` match name
+/// only six buckets, so that a table would take thousands of rules.
+pub(crate) const CAPABILITIES: Capabilities = Capabilities {
+    schedulers: &[Scheduler::Random, Scheduler::RoundRobin],
+    ..Capabilities::RANDOM_SLOT
+};
 
 pub(crate) fn open(settings: &DataplaneSettings) -> Result<Box<dyn Dataplane>> {
     let tools = IptablesTools::default();
@@ -77,6 +82,15 @@ impl Iptables {
 }
 
 impl Dataplane for Iptables {
+    /// The legacy variant restarts every count whenever anyone writes the table, so its round robin
+    /// would favour the first backends.
+    fn capabilities(&self, of_mode: Capabilities) -> Capabilities {
+        match self.variant {
+            Variant::Nft => of_mode,
+            Variant::Legacy => Capabilities { schedulers: &[Scheduler::Random], ..of_mode },
+        }
+    }
+
     fn reconcile(&mut self, plan: &Plan) -> Result<()> {
         let liberal = sysctl::read("net/netfilter/nf_conntrack_tcp_be_liberal");
         let options = Options {

@@ -99,6 +99,6 @@ impl Compiler<'_> {
             return (self.visit)(chain.with(format_args!("{comment}-j ACCEPT")));
         };
         chain.push(format_args!("{comment}-j {}", marking_chain_name(self.route.masquerade)));
-        dnat::chains(self.frontend, self.route, pool, chain, self.visit);
+        dnat::chains(self.frontend, self.route, pool, pool.balancing.scheduler, chain, self.visit);
     }
 }

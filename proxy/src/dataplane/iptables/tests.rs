@@ -11,6 +11,7 @@ use crate::dataplane::xtables::testing::{listing, restore, tamper};
 use crate::net::Protocol;
 use crate::plan::samples::{
     address, any_plan, every_kind, forward, forward_to, forward_weighted, plan_of, range, route,
+    with_scheduler,
 };
 use crate::plan::{Action, Backend, Frontend, PodMatch, Route, ServicePortName};
 use crate::testing::in_new_network;
@@ -105,7 +106,8 @@ fn chances(action: Action) -> Vec<f64> {
         for rule in batch.lines().filter(|rule| rule.starts_with(&start) && !rule.contains("MASQ"))
         {
             let after = |option| rule.split(' ').skip_while(|word| *word != option).nth(1);
-            let chance = left * after("--probability").map_or(1.0, |text| text.parse().unwrap());
+            let number = |option| after(option).map_or(1.0, |text| text.parse::<f64>().unwrap());
+            let chance = left * number("--probability") / number("--every");
             left -= chance;
             match after("-g") {
                 Some(below) => pending.push((below.to_owned(), chance)),
@@ -121,6 +123,15 @@ fn split_backends_keep_even_chances() {
     let chances = chances(forward(Family::V4, (0..700).chain([5000]).chain(9000..9040)));
     assert_eq!(chances.len(), 741);
     assert!(chances.iter().all(|chance| (chance * 741.0 - 1.0).abs() < 1e-5));
+}
+
+#[test]
+fn round_robin_gives_each_slot_an_equal_turn() {
+    for count in [1, 4, 32, 33, 307] {
+        let turns = chances(with_scheduler(Scheduler::RoundRobin, &forward(Family::V4, 0..count)));
+        assert_eq!(turns.len(), usize::from(count));
+        assert!(turns.iter().all(|turn| (turn * f64::from(count) - 1.0).abs() < 1e-9));
+    }
 }
 
 #[test]
@@ -147,6 +158,11 @@ fn the_kernel_prints_every_rule_as_it_was_written() {
     // One chance in 4,096 is a tie at the eleventh decimal.
     let tie = super::tests::route("tie", forward(Family::V4, (0..1).chain(4096..8191)));
     awkward.routes.insert(cluster_ip(Family::V4, 99), tie);
+    for family in Family::ALL {
+        let action = with_scheduler(Scheduler::RoundRobin, &forward_weighted(family, [30, 7]));
+        let route = Route { affinity: NonZeroU32::new(9), ..super::tests::route("turns", action) };
+        awkward.routes.insert(cluster_ip(family, 98), route);
+    }
     let mut plans = vec![awkward, crowded()];
     let links = [
         Some(PodMatch::Link("br0".into())),

@@ -10,7 +10,7 @@ use super::compile::is_split;
 use crate::dataplane::xtables::syntax::{chain_name, comment, to};
 use crate::dataplane::xtables::{Chain, Edit, IptablesTable, dnat, names};
 use crate::net::Family;
-use crate::plan::{Change, Frontend, Plan, Route, RouteChange};
+use crate::plan::{Change, Frontend, Plan, Route, RouteChange, Scheduler};
 
 /// Only packets for a frontend in the `SPLIT` ipset reach this chain.
 pub(super) const DISPATCH: &str = "SHUNT-IPVS-INSIDE";
@@ -58,7 +58,7 @@ fn frontend_chains(
         .with(format_args!("{}{}", comment(&route.service), clear_mark(steering)))
         .with(names::mark_connection(steering));
     match route.action.pool() {
-        Some(pool) => dnat::chains(frontend, route, pool, chain, visit),
+        Some(pool) => dnat::chains(frontend, route, pool, Scheduler::Random, chain, visit),
         None => visit(chain),
     }
 }

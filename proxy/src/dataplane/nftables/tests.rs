@@ -259,7 +259,7 @@ fn affinity_tells_two_ports_of_one_address_apart() {
 
 #[test]
 fn a_backend_fills_as_many_slots_as_its_weight() {
-    let action = forward_weighted(Family::V4, [30, 0, 10]);
+    let action = forward_weighted(Family::V4, [3, 0, 1]);
     let text = text(&plan_of([(cluster_ip(Family::V4, 1), route("split", action))]), None);
     assert_eq!(
         [1, 2, 3].map(|pod| text.matches(&format!("10.244.0.{pod} . 8080")).count()),

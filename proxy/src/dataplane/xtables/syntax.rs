@@ -86,6 +86,14 @@ pub(super) fn probability(share: usize, total: usize) -> impl Display {
     })
 }
 
+/// Matches the first of every `count` packets that reach it.
+pub(super) fn every(count: usize) -> impl Display {
+    from_fn(move |f| match count {
+        1 => Ok(()),
+        _ => write!(f, "-m statistic --mode nth --every {count} --packet 0 "),
+    })
+}
+
 pub(super) fn recent(action: impl Display, list: &str, family: Family) -> impl Display {
     let mask = match family {
         Family::V4 => "255.255.255.255",

@@ -8,11 +8,13 @@ use ipnet::IpNet;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::shares::SplitShare;
 use super::{Explainer, Origin};
 use crate::net::{Family, Protocol};
-use crate::plan::select::{EndpointFilter, Exclusion, candidates};
+use crate::plan::select::Exclusion;
 use crate::plan::service::ServiceView;
-use crate::plan::{Action, Backend, Client, Frontend, FrontendKind, PodMatch, Route};
+use crate::plan::split::PortEndpoints;
+use crate::plan::{Action, Backend, Client, Frontend, FrontendKind, PodMatch, Route, Scheduler};
 use crate::state::{BackendName, ServicePort, backend_names};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,6 +43,12 @@ pub(crate) struct Answer {
     pub excluded: Vec<Excluded>,
     /// The pod and node of each endpoint that offers the port, chosen or not.
     pub names: BTreeMap<SocketAddr, BackendName>,
+    /// `None` for the mode's own.
+    #[serde(default)]
+    pub scheduler: Option<Scheduler>,
+    /// Empty without a split.
+    #[serde(default)]
+    pub split: Vec<SplitShare>,
     pub masquerade: bool,
     /// The client is one of the backends, and is masqueraded whenever it reaches itself.
     pub hairpin: bool,
@@ -77,7 +85,9 @@ impl Explainer<'_> {
         let source =
             from.and_then(|from| if let Origin::Address(ip) = from { Some(ip) } else { None });
 
-        let excluded = view.excluded(frontend, port, route, client);
+        let endpoints = view.endpoints(frontend.family(), port);
+        let is_local = view.is_local(route, client);
+        let excluded = view.excluded(frontend, &endpoints, is_local);
         let blocked = source.filter(|ip| !route.admits(*ip));
         let (verdict, reason) = match (blocked, route.action_for(client)) {
             (Some(ip), _) => {
@@ -112,7 +122,11 @@ impl Explainer<'_> {
             reason,
             backends: backends.iter().map(Backend::address).collect(),
             excluded,
-            names: view.names(frontend, port),
+            names: view.names(frontend, &endpoints),
+            scheduler: (route.action_for(client).pool())
+                .map(|pool| pool.balancing.scheduler)
+                .filter(|scheduler| *scheduler != Scheduler::Default),
+            split: view.shares(&endpoints, is_local),
             masquerade: forwards && route.masquerade.applies_to(client),
             hairpin: backends.iter().any(|backend| Some(backend.ip) == source),
             affinity_seconds: route.affinity,
@@ -177,38 +191,38 @@ impl ServiceView<'_> {
         })
     }
 
-    fn names(&self, frontend: Frontend, port: &ServicePort) -> BTreeMap<SocketAddr, BackendName> {
-        let mut names = backend_names(self.slices);
-        let candidates = candidates(self.slices, frontend.family(), port);
-        candidates.iter().filter_map(|it| names.remove_entry(&it.backend.address())).collect()
+    fn names(
+        &self,
+        frontend: Frontend,
+        endpoints: &PortEndpoints<'_>,
+    ) -> BTreeMap<SocketAddr, BackendName> {
+        let mut names = backend_names(&self.slices(frontend.family()).cloned().collect_vec());
+        endpoints.candidates().filter_map(|it| names.remove_entry(&it.backend.address())).collect()
+    }
+
+    fn is_local(&self, route: &Route, client: Client) -> bool {
+        match route.kind {
+            FrontendKind::ClusterIp => self.service.internal_local,
+            _ => self.external_access().external_local && client == Client::Outside,
+        }
     }
 
     fn excluded(
         &self,
         frontend: Frontend,
-        port: &ServicePort,
-        route: &Route,
-        client: Client,
+        endpoints: &PortEndpoints<'_>,
+        is_local: bool,
     ) -> Vec<Excluded> {
-        let candidates = candidates(self.slices, frontend.family(), port);
-        let is_local = match route.kind {
-            FrontendKind::ClusterIp => self.service.internal_local,
-            _ => self.external_access().external_local && client == Client::Outside,
-        };
-        let zone = self.node_context.zone.as_deref();
-        let filter = if is_local {
-            EndpointFilter::local(&candidates)
-        } else {
-            EndpointFilter::cluster(&candidates, zone)
-        };
-        let filtered = candidates.iter().filter_map(|it| {
-            Some(Excluded {
-                endpoint: it.backend.to_string(),
-                reason: filter.excludes(it.endpoint)?,
+        let filtered = endpoints.filters(is_local).into_iter().flat_map(|(part, filter)| {
+            part.candidates.iter().filter_map(move |it| {
+                Some(Excluded {
+                    endpoint: it.backend.to_string(),
+                    reason: filter.excludes(it.endpoint)?,
+                })
             })
         });
-        let offering: BTreeSet<_> = candidates.iter().map(|it| it.backend.ip).collect();
-        let slices = self.slices.iter().filter(|slice| slice.family == frontend.family());
+        let offering: BTreeSet<_> = endpoints.candidates().map(|it| it.backend.ip).collect();
+        let slices = self.slices(frontend.family());
         let all: BTreeSet<_> = slices.flat_map(|slice| &slice.endpoints).map(|it| it.ip).collect();
         let portless = all.difference(&offering);
         let portless = portless
@@ -218,9 +232,11 @@ impl ServiceView<'_> {
 
     fn why_none(&self, frontend: Frontend, port: &ServicePort, excluded: &[Excluded]) -> String {
         let family = frontend.family();
-        let slices = || self.slices.iter().filter(|slice| slice.family == family);
+        let slices = || self.slices(family);
         let named = |name: &str, protocol: Protocol| format!("{name:?} ({protocol})");
-        if slices().next().is_none() {
+        if slices().next().is_none() && !self.service.split().is_empty() {
+            format!("no Service with a share of the split has an {family} EndpointSlice")
+        } else if slices().next().is_none() {
             format!("the Service has no {family} EndpointSlice")
         } else if excluded.is_empty() {
             "its EndpointSlices hold no endpoint; does the selector match any pod?".into()

@@ -5,6 +5,7 @@ mod answer;
 mod near_miss;
 mod overview;
 mod question;
+mod shares;
 
 use std::net::IpAddr;
 

@@ -141,8 +141,9 @@ impl Explainer<'_> {
     /// The values of a Service and of its slices that were left out, or the reason that all were.
     pub(super) fn skipped(&self, key: &ObjectKey) -> impl Iterator<Item = String> {
         let refusal = self.planner.services.get(key).and_then(|it| it.plan.refusal.as_ref());
-        let own = self.cluster.service(key).into_iter().flat_map(|service| &service.problems);
-        let of_slices = self.cluster.slices_of(key).iter().flat_map(|slice| &slice.problems);
+        let own = self.cluster.service(key).into_iter().flat_map(Service::all_problems);
+        let of_slices = self.cluster.backing_slices(key);
+        let of_slices = of_slices.iter().flat_map(|slice| &slice.problems);
         let refusal = refusal.map(|why| format!("all of it, because {why}"));
         refusal
             .into_iter()

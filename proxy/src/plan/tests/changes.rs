@@ -8,8 +8,8 @@ use proptest::{collection, option, sample};
 use super::*;
 use crate::net::Protocol;
 use crate::state::{
-    Endpoint, ExternalAccess, Locality, ObjectKey, ObjectUpdates, Service, ServicePort, Slice,
-    SlicePort,
+    Annotations, Endpoint, ExternalAccess, Locality, ObjectKey, ObjectUpdates, Service,
+    ServicePort, Share, Slice, SlicePort,
 };
 
 #[test]
@@ -74,13 +74,15 @@ enum Edit {
 /// Few addresses, ports and ages, so that Services often collide.
 fn any_service() -> impl Strategy<Value = Service> {
     let protocol = sample::select(vec![Protocol::Tcp, Protocol::Udp]);
-    (0..2i64, 1..4u16, protocol, 0..3u16, 0..3u16, any::<[bool; 4]>()).prop_map(
+    let split = option::of(collection::btree_map(0..4u8, 0..3u16, 1..4));
+    (0..2i64, 1..4u16, protocol, 0..3u16, 0..3u16, split, any::<[bool; 4]>()).prop_map(
         |(
             created,
             host,
             protocol,
             node_port,
             health_port,
+            split,
             [dual, internal_local, external_local, sticky],
         )| {
             let families = &Family::ALL[..1 + usize::from(dual)];
@@ -105,6 +107,11 @@ fn any_service() -> impl Strategy<Value = Service> {
                     health_port: NonZeroU16::new(health_port),
                     ..ExternalAccess::default()
                 })),
+                annotations: split.map(|split| {
+                    let share = |(id, share)| Share { service: key(id).name, share };
+                    let split = split.into_iter().map(share).collect();
+                    Box::new(Annotations { split, ..Annotations::default() })
+                }),
                 ..Service::default()
             }
         },

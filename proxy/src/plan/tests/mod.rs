@@ -3,6 +3,7 @@
 mod changes;
 mod node;
 mod pools;
+mod splits;
 mod verdicts;
 
 use itertools::Itertools;
@@ -29,7 +30,7 @@ impl Fixture {
         let host = NodeNetwork { families: Family::ALL.into(), addresses: addresses.into() };
         Fixture {
             cluster: Cluster::default(),
-            planner: Planner::new(policy, Capabilities::default()),
+            planner: Planner::new(policy, Capabilities::RANDOM_SLOT),
             host,
         }
     }
@@ -85,6 +86,10 @@ fn service(more: &str) -> String {
         externalIPs: [10.200.0.1], ports: [{{port: 80, nodePort: 30080}}], {more}}},
         status: {{loadBalancer: {{ingress: [{{ip: 10.200.0.2}}, {{ip: 10.200.0.3, ipMode: Proxy}}, {{hostname: lb}}]}}}}}}"
     )
+}
+
+fn annotated(annotations: &str, more: &str) -> String {
+    service(more).replace("name: web", &format!("name: web, annotations: {{{annotations}}}"))
 }
 
 /// Each endpoint is a pod's number and some words, as in `"1 here terminating"`.

@@ -6,6 +6,7 @@ use crate::plan::capabilities::Fallback;
 use crate::plan::explain::{Explainer, Question, Target};
 use crate::plan::pool::MemberState::{self, Draining, Ejected, Serving};
 use crate::plan::samples::{backend, pool_id};
+use crate::state::Subject;
 
 const CLUSTER_IP: &str = "10.96.0.1:80";
 const NODE_PORT: &str = "0.0.0.0:30080";
@@ -38,7 +39,7 @@ fn explain(fixture: &Fixture) -> explain::Explanation {
 
 #[test]
 fn only_serving_members_with_a_weight_get_slots() {
-    let members = [(20, Serving), (7, Draining), (7, Ejected), (0, Serving), (10, Serving)];
+    let members = [(2, Serving), (7, Draining), (7, Ejected), (0, Serving), (1, Serving)];
     assert_eq!(nearest(Capabilities::RANDOM_SLOT, &members), (vec![0, 0, 4], vec![]));
     assert_eq!(nearest(Capabilities::RANDOM_SLOT, &members[1..4]), (vec![], vec![]));
 }
@@ -48,11 +49,8 @@ fn weights_that_cannot_be_served_exactly_are_reported() {
     let no_weights = Capabilities::default();
     let uneven = [(3, Serving), (0, Serving), (1, Serving)];
     assert_eq!(nearest(no_weights, &uneven), (vec![0, 2], vec![Fallback::EqualWeights]));
-    let even = [(3, Serving), (1, Draining), (3, Serving)];
+    let even = [(1, Serving), (3, Draining), (1, Serving)];
     assert_eq!(nearest(no_weights, &even), (vec![0, 2], vec![]));
-
-    let (pods, fallbacks) = nearest(Capabilities::RANDOM_SLOT, &[(999_999, Serving), (1, Serving)]);
-    assert_eq!((pods.iter().counts()[&1], fallbacks), (1, vec![Fallback::RoundedWeights]));
 }
 
 #[test]
@@ -69,13 +67,43 @@ fn a_pool_falls_back_to_what_the_mode_serves_with_one_warning_and_a_note() {
     {
         let planner = Planner::new(Policy::default(), capabilities);
         let mut fixture = Fixture { planner, ..Fixture::new() };
-        fixture.planner.balancing = asked;
-        assert_eq!(fixture.hold(&[&service(""), &slice("web-1", &["1"])]).warnings, messages);
-        assert!(fixture.hold(&[&service(""), &slice("web-1", &["1", "2"])]).warnings.is_empty());
+        fixture.planner.balancing.delivery = asked.delivery;
+        let web = annotated("shunt/scheduler: flow-hash", "");
+        let outcome = fixture.hold(&[&web, &slice("web-1", &["1"])]);
+        assert_eq!(outcome.warnings, messages);
+        assert_eq!(outcome.notices.len(), messages.len());
+        assert!(fixture.hold(&[&web, &slice("web-1", &["1", "2"])]).warnings.is_empty());
         assert_eq!(pool_at(&fixture, CLUSTER_IP, Client::Pod).balancing, served);
         let notes = explain(&fixture).notes.into_iter().filter(|note| !note.contains("ipMode"));
         assert_eq!(notes.collect_vec(), messages);
     }
+}
+
+#[test]
+fn a_default_scheduler_that_the_mode_lacks_is_reported_once_for_the_node() {
+    let mut fixture = Fixture::with(Policy { scheduler: Scheduler::FlowHash, ..Policy::default() });
+    let outcome = fixture.hold(&[&service(""), &slice("web-1", &["1"])]);
+    assert_eq!(outcome.notices.iter().map(|it| &it.about).collect_vec(), [&Subject::ThisNode]);
+    assert!(fixture.hold(&[&service(""), &slice("web-1", &["2"])]).notices.is_empty());
+    assert!(explain(&fixture).notes.iter().any(|note| note.contains("no scheduler flow-hash")));
+}
+
+#[test]
+fn a_service_too_large_to_hash_is_still_served() {
+    let ports = (1..=500).map(|port| format!("{{port: {port}}}")).join(",");
+    let web = annotated("shunt/scheduler: source-hash", "")
+        .replace("{port: 80, nodePort: 30080}", &ports);
+    let able = Capabilities { schedulers: &[Scheduler::SourceHash], ..Capabilities::RANDOM_SLOT };
+    let mut fixture = Fixture { planner: Planner::new(Policy::default(), able), ..Fixture::new() };
+    let pods = Vec::from_iter((1..=60).map(|pod: u8| pod.to_string()));
+    let outcome =
+        fixture.hold(&[&web, &slice("web-1", &pods.iter().map(String::as_str).collect_vec())]);
+    assert!(
+        outcome.warnings[0].contains("its hash tables would be over"),
+        "{:?}",
+        outcome.warnings
+    );
+    assert_eq!(pool_at(&fixture, CLUSTER_IP, Client::Pod).balancing, Balancing::default());
 }
 
 #[test]

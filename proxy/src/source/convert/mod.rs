@@ -1,6 +1,7 @@
 //! From Kubernetes' objects to our slim ones. A value that cannot be programmed is skipped and
 //! listed among the object's problems. The rest of the object is still used.
 
+mod annotations;
 mod node;
 mod service;
 mod slice;

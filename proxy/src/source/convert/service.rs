@@ -4,6 +4,7 @@ use std::num::NonZeroU32;
 use ipnet::IpNet;
 use itertools::Itertools;
 
+use super::annotations::annotations;
 use super::values::{Validator, reads_as};
 use super::{Object, PROXY_NAME_LABEL};
 use crate::net::Family;
@@ -53,6 +54,7 @@ impl Object for wire::Service {
             affinity: affinity(spec, &mut check),
             external_access: (external_access != ExternalAccess::default())
                 .then(|| Box::new(external_access)),
+            annotations: annotations(&self.metadata).filter(|_| is_ours),
             problems: problems(check),
         })
     }
