@@ -5,10 +5,13 @@ use std::net::IpAddr;
 
 use itertools::Itertools;
 
+use super::schedulers::KernelScheduler;
 use super::state::{AddressState, BaseObject, Entry, Server, ServerOptions, Set, SetMember, State};
 use crate::config::DataplaneSettings;
 use crate::net::Family;
-use crate::plan::{Action, Change, Frontend, FrontendKind, Masquerade, Plan, Route, RouteChange};
+use crate::plan::{
+    Action, Change, Frontend, FrontendKind, Masquerade, Plan, Pool, Route, RouteChange,
+};
 
 /// In seconds. The kernel stores a server's timeout as 32 bits of ticks, which must not overflow.
 const LONGEST_AFFINITY: u32 = 2_000_000;
@@ -107,13 +110,8 @@ fn route_of<'a>(
     })
 }
 
-fn options(family: Family, route: &Route, settings: &DataplaneSettings) -> ServerOptions {
-    let scheduler = settings.ipvs.scheduler.clone();
-    let scheduler_flags = match scheduler.as_str() {
-        "sh" => ServerOptions::FALL_BACK,
-        "mh" => ServerOptions::FALL_BACK | ServerOptions::HASH_PORT,
-        _ => 0,
-    };
+fn options(family: Family, route: &Route, choice: KernelScheduler) -> ServerOptions {
+    let KernelScheduler { name: scheduler, flags: scheduler_flags } = choice;
     ServerOptions {
         scheduler,
         flags: scheduler_flags | route.affinity.map_or(0, |_| ServerOptions::PERSISTENT),
@@ -151,9 +149,14 @@ impl State {
         self.entries.extend(sets.map(|set| Entry::of_server(set, server)));
 
         // IPVS itself rejects connections to a server that has no destination.
-        let serving = route.outside.as_ref().unwrap_or(&route.action).sorted_backends();
-        let options = options(server.family(), route, settings);
-        self.servers.insert(server, Server { options, serving, draining: vec![], altered: vec![] });
+        let action = route.outside.as_ref().unwrap_or(&route.action);
+        let serving = action.sorted_backends();
+        let uneven = action.pool().filter(|pool| pool.slots().len() > serving.len());
+        let weights = uneven.into_iter().flat_map(Pool::weights).filter(|(_, weight)| *weight > 1);
+        let asked = action.pool().map(|pool| pool.balancing.scheduler).unwrap_or_default();
+        let scheduler = KernelScheduler::choose(asked, uneven.is_some(), &settings.ipvs.scheduler);
+        let bare = Server::without_destinations(options(server.family(), route, scheduler));
+        self.servers.insert(server, Server { serving, weights: weights.collect(), ..bare });
     }
 
     fn add_address(&mut self, frontend: &Frontend, route: &Route) {

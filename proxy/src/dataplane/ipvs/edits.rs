@@ -19,9 +19,10 @@ pub(super) enum Edit {
     AddServer(Frontend, Box<ServerOptions>),
     ChangeServer(Frontend, Box<ServerOptions>),
     RemoveServer(Frontend),
-    AddDestination(Frontend, Backend),
-    /// Sets the weight back to 1.
-    Resume(Frontend, Backend),
+    /// With its weight.
+    AddDestination(Frontend, Backend, u32),
+    /// Sets a weight above 0.
+    SetWeight(Frontend, Backend, u32),
     /// Sets the weight to 0: its connections go on, and it gets no new ones.
     Drain(Frontend, Backend),
     RemoveDestination(Frontend, Backend),
@@ -90,7 +91,7 @@ impl Edits {
     fn add_server(&mut self, server: Frontend, new: &Server) {
         self.before_rules.push(Edit::AddServer(server, Box::new(new.options.clone())));
         self.before_rules
-            .extend(new.serving.iter().map(|backend| Edit::AddDestination(server, *backend)));
+            .extend(new.weighted().map(|(to, weight)| Edit::AddDestination(server, to, weight)));
     }
 
     fn change_server(&mut self, server: Frontend, old: &Server, new: &Server) {
@@ -98,10 +99,15 @@ impl Edits {
             self.before_rules.push(Edit::ChangeServer(server, Box::new(new.options.clone())));
         }
         let among = |backends: &[Backend], backend| backends.binary_search(&backend).is_ok();
-        for &backend in new.serving.iter().filter(|backend| !among(&old.serving, **backend)) {
-            let exists = among(&old.draining, backend) || among(&old.altered, backend);
-            self.before_rules
-                .push(if exists { Edit::Resume } else { Edit::AddDestination }(server, backend));
+        for (backend, weight) in new.weighted() {
+            let is_serving = among(&old.serving, backend);
+            if is_serving && old.weight_of(&backend) == weight {
+                continue;
+            }
+            let exists =
+                is_serving || among(&old.draining, backend) || among(&old.altered, backend);
+            let edit = if exists { Edit::SetWeight } else { Edit::AddDestination };
+            self.before_rules.push(edit(server, backend, weight));
         }
 
         // A UDP flow never ends by itself, and `dh` would go on picking a draining destination.
@@ -183,8 +189,10 @@ impl fmt::Display for Edit {
                 write!(f, "set the options of virtual server {server}")
             }
             Edit::RemoveServer(server) => write!(f, "remove virtual server {server}"),
-            Edit::AddDestination(server, to) => write!(f, "add destination {to} to {server}"),
-            Edit::Resume(server, to) => write!(f, "restore destination {to} of {server}"),
+            Edit::AddDestination(server, to, _) => write!(f, "add destination {to} to {server}"),
+            Edit::SetWeight(server, to, weight) => {
+                write!(f, "restore destination {to} of {server} to weight {weight}")
+            }
             Edit::Drain(server, to) => write!(f, "drain destination {to} of {server}"),
             Edit::RemoveDestination(server, to) => write!(f, "remove destination {to} of {server}"),
             Edit::Bind(ip) => write!(f, "add address {ip} to {LINK}"),

@@ -10,6 +10,7 @@ mod node_ports;
 mod removal;
 mod render;
 mod rules;
+mod schedulers;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -25,17 +26,14 @@ use self::netlink::IpvsSockets;
 pub(crate) use self::node_ports::node_port_addresses;
 pub(crate) use self::removal::{remove_kube_proxy, remove_ours};
 pub(crate) use self::render::render;
+pub(crate) use self::schedulers::CAPABILITIES;
 pub(crate) use self::state::LINK as SERVICE_LINK;
 use self::state::{BaseObject, State};
 use super::xtables::{ChainWriter, FilterAccepts, IptablesTools, Variant, all_of, in_parallel};
 use super::{Dataplane, Drift};
 use crate::config::DataplaneSettings;
 use crate::net::Family;
-use crate::plan::{Backend, Capabilities, Change, Frontend, Plan};
-
-/// Every virtual server has the configured scheduler, and every destination weight 1.
-pub(crate) const CAPABILITIES: Capabilities =
-    Capabilities { schedulers: &[], weights: false, direct_delivery: false };
+use crate::plan::{Backend, Capabilities, Change, Frontend, Plan, Scheduler};
 
 pub(crate) fn open(settings: &DataplaneSettings) -> Result<Box<dyn Dataplane>> {
     let mut sockets = tuning::load(&settings.ipvs.scheduler)?;
@@ -44,6 +42,7 @@ pub(crate) fn open(settings: &DataplaneSettings) -> Result<Box<dyn Dataplane>> {
     let variant = tools.variant()?;
     Ok(Box::new(Ipvs {
         settings: settings.clone(),
+        schedulers: schedulers::available(&mut sockets)?,
         sockets,
         variant,
         writers: Family::ALL.map(|family| ChainWriter::new(&tools, variant, family)),
@@ -78,6 +77,7 @@ pub(crate) fn dry_run(plan: &Plan, settings: &DataplaneSettings) -> super::Compi
 struct Ipvs {
     settings: DataplaneSettings,
     sockets: IpvsSockets,
+    schedulers: &'static [Scheduler],
     variant: Variant,
     writers: [ChainWriter; 2],
     forward: FilterAccepts,
@@ -86,6 +86,12 @@ struct Ipvs {
 }
 
 impl Dataplane for Ipvs {
+    fn capabilities(&self, of_mode: Capabilities) -> Capabilities {
+        // Round robin's scheduler is the one for weights too.
+        let weights = self.schedulers.contains(&Scheduler::RoundRobin);
+        Capabilities { schedulers: self.schedulers, weights, ..of_mode }
+    }
+
     fn reconcile(&mut self, plan: &Plan) -> Result<()> {
         tuning::tune(&mut self.sockets, &self.settings.ipvs)?;
         let (have, edits) = self.compare(plan)?;
@@ -162,10 +168,10 @@ impl Ipvs {
         // Remove the old backends even if the rules could not be written.
         let removed = self.sockets.write(&edits.after_rules);
         let drains = edits.iter().filter_map(|edit| match edit {
-            Edit::Drain(server, _) | Edit::Resume(server, _) => Some(*server),
-            Edit::RemoveServer(server) | Edit::RemoveDestination(server, _) => {
-                self.draining.contains_key(server).then_some(*server)
-            }
+            Edit::Drain(server, _) => Some(*server),
+            Edit::RemoveServer(server)
+            | Edit::RemoveDestination(server, _)
+            | Edit::SetWeight(server, ..) => self.draining.contains_key(server).then_some(*server),
             _ => None,
         });
         all_of([added, rules_written, removed])?;

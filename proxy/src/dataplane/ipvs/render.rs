@@ -36,8 +36,8 @@ fn write_servers(text: &mut String, state: &State, family: Option<Family>) -> st
             write!(text, " -p {timeout}")?;
         }
         writeln!(text)?;
-        for backend in server.serving.iter() {
-            writeln!(text, "-a {service} {address} -r {backend} -m -w 1")?;
+        for (backend, weight) in server.weighted() {
+            writeln!(text, "-a {service} {address} -r {backend} -m -w {weight}")?;
         }
     }
     Ok(())

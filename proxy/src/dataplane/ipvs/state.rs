@@ -51,10 +51,28 @@ pub(super) struct Server {
     pub options: ServerOptions,
     /// The destinations that take new connections, sorted. It may be empty.
     pub serving: Backends,
+    /// The weights of those whose weight is not 1.
+    pub weights: BTreeMap<Backend, u32>,
     /// Those of weight 0, sorted.
     pub draining: Vec<Backend>,
-    /// Those whose weight or forwarding method someone else has set, sorted.
+    /// Those whose forwarding method someone else has set, sorted.
     pub altered: Vec<Backend>,
+}
+
+impl Server {
+    pub(super) fn without_destinations(options: ServerOptions) -> Server {
+        let (serving, weights, draining, altered) = Default::default();
+        Server { options, serving, weights, draining, altered }
+    }
+
+    /// Each destination that takes new connections, with its weight.
+    pub(super) fn weighted(&self) -> impl Iterator<Item = (Backend, u32)> {
+        self.serving.iter().map(|backend| (*backend, self.weight_of(backend)))
+    }
+
+    pub(super) fn weight_of(&self, serving: &Backend) -> u32 {
+        self.weights.get(serving).copied().unwrap_or(1)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -79,11 +79,16 @@ impl IpvsSockets {
             "the kernel has no ipset: module ip_set cannot be loaded"
         );
         ensure!(
-            self.servers.has_scheduler(scheduler)?,
+            self.has_scheduler(scheduler)?,
             "the kernel has no IPVS scheduler {scheduler:?}: module ip_vs_{scheduler} cannot be loaded"
         );
         self.servers.scheduler = scheduler.into();
         Ok(())
+    }
+
+    /// Asking loads its module.
+    pub(super) fn has_scheduler(&mut self, scheduler: &str) -> Result<bool> {
+        self.servers.has_scheduler(scheduler).context("cannot ask IPVS for a scheduler")
     }
 
     pub(super) fn has_ipv6(&mut self) -> Result<bool> {
@@ -215,15 +220,19 @@ impl IpvsSockets {
 
     fn read_server(&mut self, server: &Frontend, options: ServerOptions) -> Result<Server> {
         let (mut serving, mut draining, mut altered) = (Vec::new(), Vec::new(), Vec::new());
+        let mut weights = BTreeMap::new();
         for destination in self.destinations(server)? {
+            if destination.weight > 1 && destination.is_nat {
+                weights.insert(destination.backend, destination.weight);
+            }
             match destination.weight {
                 0 => &mut draining,
-                1 if destination.is_nat => &mut serving,
+                _ if destination.is_nat => &mut serving,
                 _ => &mut altered,
             }
             .push(destination.backend);
         }
-        Ok(Server { options, serving: serving.into(), draining, altered })
+        Ok(Server { options, serving: serving.into(), weights, draining, altered })
     }
 
     fn destinations(&mut self, server: &Frontend) -> Result<Vec<servers::Destination>> {
@@ -278,11 +287,11 @@ impl IpvsSockets {
             Edit::RemoveServer(server) => {
                 servers.push_server(batch, Command::DeleteServer, server, None);
             }
-            Edit::AddDestination(server, to) => {
-                servers.push_destination(batch, Command::NewDestination, server, to, 1);
+            Edit::AddDestination(server, to, weight) => {
+                servers.push_destination(batch, Command::NewDestination, server, to, *weight);
             }
-            Edit::Resume(server, to) => {
-                servers.push_destination(batch, Command::SetDestination, server, to, 1);
+            Edit::SetWeight(server, to, weight) => {
+                servers.push_destination(batch, Command::SetDestination, server, to, *weight);
             }
             Edit::Drain(server, to) => {
                 servers.push_destination(batch, Command::SetDestination, server, to, 0);
@@ -311,7 +320,7 @@ fn socket_kind(edit: &Edit) -> SocketKind {
         | Edit::ChangeServer(..)
         | Edit::RemoveServer(_)
         | Edit::AddDestination(..)
-        | Edit::Resume(..)
+        | Edit::SetWeight(..)
         | Edit::Drain(..)
         | Edit::RemoveDestination(..) => SocketKind::Servers,
         Edit::Bind(_)

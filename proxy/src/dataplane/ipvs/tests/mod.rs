@@ -11,7 +11,9 @@ use super::state::{AddressState, Server, State};
 use super::*;
 use crate::dataplane::xtables;
 use crate::net::Protocol;
-use crate::plan::samples::{address, any_plan, every_kind, forward, plan_of, route};
+use crate::plan::samples::{
+    address, any_plan, every_kind, forward, forward_weighted, plan_of, route, with_scheduler,
+};
 use crate::plan::{FrontendKind, Route};
 
 fn full_state(plan: &Plan) -> State {
@@ -64,8 +66,7 @@ fn carry_out(state: &mut State, edit: &Edit) {
         Edit::AddEntry(entry) => state.entries.insert(*entry),
         Edit::RemoveEntry(entry) => state.entries.remove(entry),
         Edit::AddServer(frontend, options) => {
-            let options = *options.clone();
-            let server = Server { options, serving: [].into(), draining: vec![], altered: vec![] };
+            let server = Server::without_destinations(*options.clone());
             state.servers.insert(*frontend, server).is_none()
         }
         Edit::ChangeServer(frontend, options) => {
@@ -73,11 +74,11 @@ fn carry_out(state: &mut State, edit: &Edit) {
             std::mem::replace(&mut server.options, *options.clone()) != **options
         }
         Edit::RemoveServer(server) => state.servers.remove(server).is_some(),
-        Edit::AddDestination(server, to) => change_serving(state, server, to, true),
+        Edit::AddDestination(server, to, _) => change_serving(state, server, to, true),
         Edit::Drain(server, to) | Edit::RemoveDestination(server, to) => {
             change_serving(state, server, to, false)
         }
-        Edit::Resume(..) => false,
+        Edit::SetWeight(..) => false,
     };
     assert!(had_effect, "needless or refused: {edit}");
 }
@@ -145,6 +146,26 @@ fn one_endpoint_of_a_large_pool_is_one_edit() {
         |pods| plan_of([(at(96, 80, Protocol::Tcp), route("big", forward(Family::V4, pods)))]);
     let steps = steps(&edits_between(&plan(2..200), &plan(3..200)));
     assert_eq!(steps, ["drain destination 10.244.0.2:8080 of 10.96.0.1:80/tcp"]);
+}
+
+#[test]
+fn a_change_of_weight_or_scheduler_is_made_in_place() {
+    let plan = |scheduler, weights: [u32; 2]| {
+        let action = with_scheduler(scheduler, &forward_weighted(Family::V4, weights));
+        plan_of([(at(96, 80, Protocol::Tcp), route("web", action))])
+    };
+    let options = "set the options of virtual server 10.96.0.1:80/tcp";
+    let weight = "restore destination 10.244.0.1:8080 of 10.96.0.1:80/tcp to weight 9";
+    let even = plan(Scheduler::Default, [1, 1]);
+    for (new, expected, rendered) in [
+        (plan(Scheduler::Default, [9, 1]), &[options, weight][..], "-s wrr\n"),
+        (plan(Scheduler::LeastConnections, [9, 1]), &[options, weight], "-s wlc\n"),
+        (plan(Scheduler::SourceHash, [1, 1]), &[options], "-s mh -b flag-1\n"),
+        (plan(Scheduler::FlowHash, [1, 1]), &[options], "-s mh -b flag-1,flag-2\n"),
+    ] {
+        assert_eq!(steps(&edits_between(&even, &new)), expected);
+        assert!(render(&new, &DataplaneSettings::default(), None).contains(rendered));
+    }
 }
 
 #[test]
