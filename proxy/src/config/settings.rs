@@ -130,6 +130,8 @@ pub(crate) struct DataplaneSettings {
     pub mark: u32,
     /// One bit of the connection mark, which says that shunt translated the connection.
     pub connection_mark: u32,
+    /// The rules log what they reject or drop, so that it can be counted.
+    pub logs_refusals: bool,
     pub ipvs: IpvsSettings,
     pub ebpf: EbpfSettings,
 }
@@ -159,6 +161,7 @@ impl Default for DataplaneSettings {
         DataplaneSettings {
             mark: 1 << 14,
             connection_mark: 1 << 12,
+            logs_refusals: true,
             ipvs: IpvsSettings::default(),
             ebpf: EbpfSettings::default(),
         }

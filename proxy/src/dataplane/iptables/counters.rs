@@ -7,8 +7,10 @@ use netlink_packet_core::NLM_F_CREATE;
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use prometheus_client::metrics::counter::Counter;
 
+use crate::dataplane::xtables::has_match;
 use crate::kernel::netlink::{self, Batch, Socket};
 use crate::metrics::register;
+use crate::net::Family;
 
 pub(super) const INVALID: &str = "ct_state_invalid_dropped_pkts";
 pub(super) const LOCALHOST: &str = "localhost_nps_accepted_pkts";
@@ -18,10 +20,6 @@ const GET_COUNTER: u16 = NEW_COUNTER | 1;
 const DELETE_COUNTER: u16 = NEW_COUNTER | 3;
 const NFACCT_NAME: u16 = 1;
 const NFACCT_PKTS: u16 = 2;
-const GET_EXTENSION: u16 = (libc::NFNL_SUBSYS_NFT_COMPAT as u16) << 8;
-const NFTA_COMPAT_NAME: u16 = 1;
-const NFTA_COMPAT_REV: u16 = 2;
-const NFTA_COMPAT_TYPE: u16 = 3;
 const HEADER: [u8; 4] = [libc::NFPROTO_IPV4 as u8, 0, 0, 0];
 
 static METRICS: LazyLock<[(&str, Counter); 2]> = LazyLock::new(|| {
@@ -40,7 +38,7 @@ static METRICS: LazyLock<[(&str, Counter); 2]> = LazyLock::new(|| {
 
 /// Makes the counters, and says whether rules can use them. Many kernels lack nfacct.
 pub(super) fn create() -> bool {
-    let usable = has_nfacct_match()
+    let usable = has_match(Family::V4, "nfacct")
         && [INVALID, LOCALHOST].into_iter().all(|name| {
             let _exists_already = send(NEW_COUNTER, NLM_F_CREATE, name);
             packets(name).is_some()
@@ -61,16 +59,6 @@ pub(crate) fn remove() {
     for name in [INVALID, LOCALHOST] {
         let _ = send(DELETE_COUNTER, 0, name);
     }
-}
-
-fn has_nfacct_match() -> bool {
-    let mut request = Batch::default();
-    request.push(GET_EXTENSION, 0, &HEADER, |attributes| {
-        attributes.text(NFTA_COMPAT_NAME, "nfacct");
-        attributes.put(NFTA_COMPAT_REV, &0u32.to_be_bytes());
-        attributes.put(NFTA_COMPAT_TYPE, &0u32.to_be_bytes());
-    });
-    ask(&request).is_some()
 }
 
 fn packets(name: &str) -> Option<u64> {

@@ -52,6 +52,9 @@ impl Layout {
     fn all_chains(&self, plan: &Plan, table: IptablesTable, visit: &mut dyn FnMut(Chain)) {
         if table == IptablesTable::Nat {
             fixed::marking_chains(&self.node, self.options).into_iter().for_each(&mut *visit);
+            if self.options.logs_refusals {
+                route::REFUSAL_LOG.chains().for_each(&mut *visit);
+            }
         }
         for (frontend, route) in plan.routes_of(self.family) {
             self.route_chains(table, frontend, route, visit);
@@ -76,7 +79,7 @@ impl Layout {
     ) {
         match table {
             IptablesTable::Nat => {
-                route::nat_chains(frontend, route, self.node.pods.as_ref(), visit)
+                route::nat_chains(frontend, route, self.node.pods.as_ref(), self.options, visit)
             }
             _ => route::filter_chain(frontend, route, visit),
         }

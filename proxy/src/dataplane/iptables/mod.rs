@@ -14,6 +14,7 @@ use anyhow::{Context, Result};
 
 use super::xtables::{
     self, ChainWriter, FilterAccepts, IptablesTable, IptablesTools, Variant, all_of, in_parallel,
+    refusal_log,
 };
 use super::{Dataplane, Drift};
 use crate::config::DataplaneSettings;
@@ -41,7 +42,7 @@ pub(crate) fn open(settings: &DataplaneSettings) -> Result<Box<dyn Dataplane>> {
 /// The batch of one family, IPv4 unless another is asked for.
 pub(crate) fn render(plan: &Plan, settings: &DataplaneSettings, family: Option<Family>) -> String {
     let family = family.unwrap_or(Family::V4);
-    let options = Options::usual(settings.marks());
+    let options = Options::usual(settings);
     let Some(layout) = Layout::of(plan, family, options) else { return String::new() };
     let [nat, filter] = layout.rules(plan);
     xtables::render(&[FilterAccepts::rules(plan, settings.marks(), family), nat, filter])
@@ -53,7 +54,7 @@ pub(crate) fn render(plan: &Plan, settings: &DataplaneSettings, family: Option<F
 pub(crate) fn dry_run(plan: &Plan, settings: &DataplaneSettings) -> super::Compiler {
     use std::hint::black_box;
 
-    let options = Options::usual(settings.marks());
+    let options = Options::usual(settings);
     let mut layouts = Family::ALL.map(|family| Layout::of(plan, family, options));
     for rules in layouts.iter().flatten().flat_map(|layout| layout.rules(plan)) {
         (rules.chains)(&mut |chain| drop(black_box(chain)));
@@ -94,11 +95,18 @@ impl Dataplane for Iptables {
     fn reconcile(&mut self, plan: &Plan) -> Result<()> {
         let liberal = sysctl::read("net/netfilter/nf_conntrack_tcp_be_liberal");
         let options = Options {
-            marks: self.settings.marks(),
             drop_invalid: liberal.unwrap_or(0) == 0,
             count: counters::create(),
+            ..Options::usual(&self.settings)
         };
-        all_of(in_parallel(&mut self.families, |tables| tables.reconcile(plan, options)))
+        let written = all_of(in_parallel(&mut self.families, |it| it.reconcile(plan, options)));
+        if options.logs_refusals
+            && refusal_log::is_unsupported(&written, plan.families.keys().copied())
+        {
+            self.settings.logs_refusals = false;
+            return self.reconcile(plan);
+        }
+        written
     }
 
     fn apply(&mut self, change: &Change, plan: &Plan) -> Result<()> {

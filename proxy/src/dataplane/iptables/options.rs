@@ -1,6 +1,6 @@
 //! What the rules depend on besides the plan.
 
-use crate::config::Marks;
+use crate::config::{DataplaneSettings, Marks};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Options {
@@ -8,11 +8,13 @@ pub(super) struct Options {
     pub drop_invalid: bool,
     /// The nfacct counters exist.
     pub count: bool,
+    pub logs_refusals: bool,
 }
 
 impl Options {
     /// For output that must not depend on the node.
-    pub(super) fn usual(marks: Marks) -> Options {
-        Options { marks, drop_invalid: true, count: false }
+    pub(super) fn usual(settings: &DataplaneSettings) -> Options {
+        let (marks, logs_refusals) = (settings.marks(), settings.logs_refusals);
+        Options { marks, drop_invalid: true, count: false, logs_refusals }
     }
 }

@@ -5,10 +5,16 @@
 
 use smol_str::SmolStr;
 
+use super::options::Options;
 use crate::dataplane::xtables::key::Key;
+use crate::dataplane::xtables::refusal_log::RefusalLog;
 use crate::dataplane::xtables::syntax::{self, FROM_NODE, chain_name, comment};
 use crate::dataplane::xtables::{Chain, dnat};
 use crate::plan::{Action, Frontend, Masquerade, PodMatch, Route};
+use crate::refusals::Reason;
+
+/// Named so that kube-proxy deletes the chains when it takes the node back.
+pub(super) const REFUSAL_LOG: RefusalLog = RefusalLog("KUBE-SVC-LOG-");
 
 pub(super) fn entry_name(key: Key) -> SmolStr {
     chain_name("KUBE-SVC-", key.bytes())
@@ -56,10 +62,11 @@ pub(super) fn nat_chains(
     frontend: &Frontend,
     route: &Route,
     pods: Option<&PodMatch>,
+    options: Options,
     visit: &mut dyn FnMut(Chain),
 ) {
     let key = Key::from(frontend);
-    let mut compiler = Compiler { frontend, route, visit };
+    let mut compiler = Compiler { frontend, route, options, visit };
     let mut chain = Chain::new(entry_name(key));
     if let Some(ranges) = &route.allowed_sources {
         let admitted = Chain::new(chain_name("KUBE-FW-", key.bytes()));
@@ -67,7 +74,7 @@ pub(super) fn nat_chains(
             chain.push(format_args!("{}-g {}", syntax::from(*range), admitted.name));
         }
         compiler.by_client(admitted, pods);
-        compiler.act(chain, &Action::Drop);
+        compiler.refuse(chain, Reason::SourceRange);
     } else {
         compiler.by_client(chain, pods);
     }
@@ -78,6 +85,7 @@ pub(super) fn nat_chains(
 struct Compiler<'a> {
     frontend: &'a Frontend,
     route: &'a Route,
+    options: Options,
     visit: &'a mut dyn FnMut(Chain),
 }
 
@@ -93,11 +101,20 @@ impl Compiler<'_> {
         self.act(chain, outside);
     }
 
+    fn refuse(&mut self, mut chain: Chain, reason: Reason) {
+        if self.options.logs_refusals {
+            chain.push(format_args!("-j {}", REFUSAL_LOG.chain_name(reason)));
+        }
+        (self.visit)(chain.with(format_args!("{}-j ACCEPT", comment(&self.route.service))));
+    }
+
     fn act(&mut self, mut chain: Chain, action: &Action) {
-        let comment = comment(&self.route.service);
-        let Action::Forward(pool) = action else {
-            return (self.visit)(chain.with(format_args!("{comment}-j ACCEPT")));
+        let pool = match action {
+            Action::Forward(pool) => pool,
+            Action::Reject => return self.refuse(chain, Reason::NoEndpoints),
+            Action::Drop => return self.refuse(chain, Reason::LocalPolicy),
         };
+        let comment = comment(&self.route.service);
         chain.push(format_args!("{comment}-j {}", marking_chain_name(self.route.masquerade)));
         dnat::chains(self.frontend, self.route, pool, pool.balancing.scheduler, chain, self.visit);
     }

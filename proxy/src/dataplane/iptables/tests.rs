@@ -87,7 +87,7 @@ fn one_backend_of_thousands_changes_tens_of_rules() {
     let plan =
         |pods| plan_of([(cluster_ip(Family::V4, 1), route("big", forward(Family::V4, pods)))]);
     let (old, new) = (plan(1..5000), plan(2..5000));
-    let options = Options::usual(DataplaneSettings::default().marks());
+    let options = Options::usual(&DataplaneSettings::default());
     let mut layout = Layout::of(&old, Family::V4, options).unwrap();
     let [nat, _] = layout.edits(&Change::between(&old, &new));
     let rules = nat.write.iter().join("").lines().count();

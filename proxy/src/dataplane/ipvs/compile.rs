@@ -139,6 +139,7 @@ impl State {
             (Set::Guarded, ranges.is_some()),
             (Set::Drop, route.action == Action::Drop),
             (Set::DropOutside, route.outside == Some(Action::Drop)),
+            (Set::Reject, route.action == Action::Reject && settings.logs_refusals),
             (Set::MasqueradeAll, route.masquerade == Masquerade::Always),
             (Set::MasqueradeUnlessPod, route.masquerade == Masquerade::UnlessPod),
             (Set::MasqueradeNode, route.masquerade == Masquerade::NodeOnly),

@@ -29,7 +29,9 @@ pub(crate) use self::render::render;
 pub(crate) use self::schedulers::CAPABILITIES;
 pub(crate) use self::state::LINK as SERVICE_LINK;
 use self::state::{BaseObject, State};
-use super::xtables::{ChainWriter, FilterAccepts, IptablesTools, Variant, all_of, in_parallel};
+use super::xtables::{
+    ChainWriter, FilterAccepts, IptablesTools, Variant, all_of, in_parallel, refusal_log,
+};
 use super::{Dataplane, Drift};
 use crate::config::DataplaneSettings;
 use crate::net::Family;
@@ -104,6 +106,12 @@ impl Dataplane for Ipvs {
                 writer.reconcile(&rules::tables(plan, settings, writer.family()))
             }))
         });
+        if self.settings.logs_refusals
+            && refusal_log::is_unsupported(&written, plan.families.keys().copied())
+        {
+            self.settings.logs_refusals = false;
+            return self.reconcile(plan);
+        }
         all_of([forwarded, written])
     }
 

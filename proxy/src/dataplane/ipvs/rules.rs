@@ -5,16 +5,22 @@ use super::compile::steering_mark;
 use super::inside;
 use super::state::{REPLY_MARK, Set};
 use crate::config::DataplaneSettings;
+use crate::dataplane::xtables::refusal_log::RefusalLog;
 use crate::dataplane::xtables::syntax::{self, FROM_NODE};
 use crate::dataplane::xtables::{Chain, IptablesTable, Jump, Rules, names};
 use crate::net::Family;
 use crate::plan::Plan;
+use crate::refusals::Reason;
 
 const GUARD: &str = "SHUNT-IPVS-GUARD";
 const STEER: &str = "SHUNT-IPVS-STEER";
 const ARRIVE: &str = "SHUNT-IPVS-ARRIVE";
 const REPLY: &str = "SHUNT-IPVS-REPLY";
 const SERVE: &str = "SHUNT-IPVS-SERVE";
+const OUT_OF_RANGE: &str = "SHUNT-IPVS-OUT-OF-RANGE";
+const NO_LOCAL: &str = "SHUNT-IPVS-NO-LOCAL";
+const NO_LOCAL_OUTSIDE: &str = "SHUNT-IPVS-NO-LOCAL-OUTSIDE";
+const LOG: RefusalLog = RefusalLog("SHUNT-IPVS-LOG-");
 const UNLESS_POD: &str = "SHUNT-IPVS-MASQ-UNLESS-POD";
 const ACCEPT: &str = "SHUNT-IPVS-ACCEPT";
 const DRAIN_STEER: &str = "SHUNT-DRAIN-STEER";
@@ -39,6 +45,7 @@ pub(super) fn tables<'a>(
         mark: settings.mark,
         connection_mark: settings.connection_mark,
         steering: steering_mark(settings),
+        logs_refusals: settings.logs_refusals,
     };
     [writer.mangle(), writer.filter(), writer.nat(plan)]
 }
@@ -110,6 +117,7 @@ struct RuleBuilder {
     mark: u32,
     connection_mark: u32,
     steering: u32,
+    logs_refusals: bool,
 }
 
 impl RuleBuilder {
@@ -177,11 +185,16 @@ impl RuleBuilder {
     fn nat(self, plan: &Plan) -> Rules<'_> {
         let chains = move |visit: &mut dyn FnMut(Chain)| {
             inside::chains(plan, self.family, self.steering, visit);
+            if self.logs_refusals {
+                LOG.chains().chain([self.log_outside_clients()]).for_each(&mut *visit);
+            }
             let served = self.to(Set::Servers);
             let services = Chain::new(names::SERVICES).with(format_args!("{served}-j {SERVE}"));
             let fixed = [
                 names::mark_masq_chain(self.mark),
                 self.masquerade_unless_pod(),
+                self.refuse(OUT_OF_RANGE, Reason::SourceRange),
+                self.refuse(NO_LOCAL, Reason::LocalPolicy),
                 self.serve(),
                 services,
                 self.postrouting(),
@@ -210,20 +223,37 @@ impl RuleBuilder {
         for (matches, chain) in masquerades {
             serve.push(format_args!("{matches}-j {chain}"));
         }
-        // The node's own packets would reach IPVS before the guard, so they are turned to loopback.
-        for refused in self.refused() {
-            serve.push(format_args!(
-                "{refused}{FROM_NODE}-j DNAT --to-destination {}",
-                self.family.loopback()
-            ));
+        for (refused, chain) in self.refused().iter().zip([OUT_OF_RANGE, NO_LOCAL]) {
+            serve.push(format_args!("{refused}-j {chain}"));
         }
-        // Untranslated, these go on to the guard.
-        self.refused().iter().for_each(|refused| serve.push(format_args!("{refused}-j ACCEPT")));
+        if self.logs_refusals {
+            let log = LOG.chain_name(Reason::NoEndpoints);
+            serve.push(format_args!("{}-j {log}", self.to(Set::Reject)));
+            serve.push(format_args!("{}-j {NO_LOCAL_OUTSIDE}", self.to(Set::DropOutside)));
+        }
         for client in self.inside_clients() {
             serve.push(format_args!("{client}{}-j {}", self.to(Set::Split), inside::DISPATCH));
         }
         // Keeps a later rule, such as a host port's, from translating a packet for IPVS.
         serve.with("-j ACCEPT")
+    }
+
+    /// Leaves a connection to the guard. The node's own packets would reach IPVS before that, so
+    /// they are turned to loopback.
+    fn refuse(&self, name: &str, reason: Reason) -> Chain {
+        let mut chain = Chain::new(name);
+        if self.logs_refusals {
+            chain.push(format_args!("-j {}", LOG.chain_name(reason)));
+        }
+        chain
+            .with(format_args!("{FROM_NODE}-j DNAT --to-destination {}", self.family.loopback()))
+            .with("-j ACCEPT")
+    }
+
+    fn log_outside_clients(&self) -> Chain {
+        let mut chain = Chain::new(NO_LOCAL_OUTSIDE);
+        self.inside_clients().for_each(|inside| chain.push(format_args!("{inside}-j RETURN")));
+        chain.with(format_args!("-j {}", LOG.chain_name(Reason::LocalPolicy)))
     }
 
     fn masquerade_unless_pod(&self) -> Chain {
@@ -242,7 +272,8 @@ impl RuleBuilder {
         names::masquerade_marked(Chain::new(names::POSTROUTING).with(hairpin), self.mark)
     }
 
-    /// The matches for connections that are dropped wherever they come from.
+    /// The matches for connections that are dropped wherever they come from: by a source range,
+    /// and by a Local policy.
     fn refused(&self) -> [String; 2] {
         let sources = Set::Sources.of(self.family);
         let unlisted = format!("-m set ! --match-set {sources} dst,dst,src ");

@@ -134,6 +134,8 @@ pub(super) enum Set {
     Guarded,
     Drop,
     DropOutside,
+    /// The servers without endpoints. IPVS rejects by itself, and a rule only logs.
+    Reject,
     MasqueradeAll,
     MasqueradeUnlessPod,
     MasqueradeNode,
@@ -146,11 +148,12 @@ pub(super) enum Set {
 }
 
 impl Set {
-    pub(super) const ALL: [Set; 12] = [
+    pub(super) const ALL: [Set; 13] = [
         Set::Sources,
         Set::Guarded,
         Set::Drop,
         Set::DropOutside,
+        Set::Reject,
         Set::MasqueradeAll,
         Set::MasqueradeUnlessPod,
         Set::MasqueradeNode,
@@ -197,6 +200,7 @@ impl fmt::Display for SetName {
             Set::Guarded => "GUARDED",
             Set::Drop => "DROP",
             Set::DropOutside => "DROP-OUTSIDE",
+            Set::Reject => "REJECT",
             Set::MasqueradeAll => "MASQ-ALL",
             Set::MasqueradeUnlessPod => "MASQ-UNLESS-POD",
             Set::MasqueradeNode => "MASQ-NODE",

@@ -52,12 +52,12 @@ struct Nftables {
 }
 
 pub(crate) fn open(settings: &DataplaneSettings) -> Result<Box<dyn Dataplane>> {
-    open_with(settings, RuleOptions::plain(settings.marks()))
+    open_with(settings, RuleOptions::plain(settings))
 }
 
 /// The slow path of ebpf mode: the same table, with rules that take the tc program's picks.
 pub(crate) fn open_for_ebpf(settings: &DataplaneSettings) -> Result<Box<dyn Dataplane>> {
-    open_with(settings, RuleOptions { takes_picks: true, ..RuleOptions::plain(settings.marks()) })
+    open_with(settings, RuleOptions { takes_picks: true, ..RuleOptions::plain(settings) })
 }
 
 /// The connections that went to the backend that eBPF picked, since the table was made.
@@ -153,7 +153,7 @@ pub(crate) fn dry_run(plan: &Plan, settings: &DataplaneSettings) -> super::Compi
             });
         let Ok(table) = CompiledTable::full_sync(
             contents,
-            RuleOptions::plain(settings.marks()),
+            RuleOptions::plain(settings),
             None,
             read,
             &mut transaction,

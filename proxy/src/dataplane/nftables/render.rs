@@ -10,7 +10,7 @@ use crate::plan::Plan;
 
 /// The tables of one family or of all.
 pub(crate) fn render(plan: &Plan, settings: &DataplaneSettings, only: Option<Family>) -> String {
-    let options = RuleOptions::plain(settings.marks());
+    let options = RuleOptions::plain(settings);
     let tables = fmt::from_fn(|out| {
         for family in Family::ALL.into_iter().filter(|family| only.is_none_or(|f| f == *family)) {
             let Some(contents) = TableContents::of(plan, family, options.tags) else { continue };

@@ -42,7 +42,7 @@ fn listing() -> Vec<String> {
 }
 
 fn tables() -> TableWriter {
-    TableWriter::open(RuleOptions::plain(DataplaneSettings::default().marks())).unwrap()
+    TableWriter::open(RuleOptions::plain(&DataplaneSettings::default())).unwrap()
 }
 
 fn written(plan: &Plan) -> TableWriter {
@@ -140,8 +140,7 @@ fn any_one_thing_that_is_changed_is_noticed_and_repaired() {
                 tamper(&format!("delete element ip shunt {} {{ {element} }}", set.name));
             }
         }
-        for chain in contents.table(RuleOptions::plain(DataplaneSettings::default().marks())).chains
-        {
+        for chain in contents.table(RuleOptions::plain(&DataplaneSettings::default())).chains {
             let rules = nft(&["--handle"], &format!("list chain ip shunt {}", chain.name));
             let (_, handle) = rules.rsplit_once("# handle ").unwrap();
             let handle = handle.lines().next().unwrap();
@@ -208,7 +207,7 @@ fn the_rules_do_not_grow_with_the_services() {
         }));
         layout::TableContents::of(&plan, Family::V4, layout::Tags::InAddresses)
             .unwrap()
-            .table(RuleOptions::plain(DataplaneSettings::default().marks()))
+            .table(RuleOptions::plain(&DataplaneSettings::default()))
     };
     assert_eq!(table(100), table(2000));
 }

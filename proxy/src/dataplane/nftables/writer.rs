@@ -7,12 +7,15 @@ use anyhow::{Context, Result};
 
 use super::compile::CompiledTable;
 use super::edit::{Edit, Edits};
-use super::layout::{HEARTBEAT_SECONDS, RuleOptions, SetId, TABLE, TableContents, Tags, address};
+use super::layout::{
+    HEARTBEAT_SECONDS, RuleOptions, SetId, TABLE, TableContents, Tags, address, refusal_chain,
+};
 use super::model::{Element, Set, SetShape, TableSummary};
 use super::wire::{NftSocket, Transaction};
 use crate::dataplane::Drift;
 use crate::net::Family;
 use crate::plan::{Change, Plan};
+use crate::refusals::{self, Reason};
 
 pub(super) struct TableWriter {
     socket: NftSocket,
@@ -66,6 +69,11 @@ impl TableWriter {
 
     fn write_or_replace(&mut self, plan: &Plan) -> Result<()> {
         match self.write(plan, Keep::WhatIsRight) {
+            Err(error) if self.options.logs_refusals && self.cannot_log() => {
+                (self.options.logs_refusals, self.wanted.logs_refusals) = (false, false);
+                refusals::warn_of_no_logging(&error);
+                self.write_or_replace(plan)
+            }
             // Someone added what cannot be deleted piece by piece, such as a chain that is bound
             // to a rule. A new table loses the affinity pins, so it is the last resort.
             Err(error) if needs_new_table(&error) => self.write(plan, Keep::Nothing),
@@ -78,6 +86,19 @@ impl TableWriter {
             }
             outcome => outcome,
         }
+    }
+
+    /// Tries such rules in a transaction that leaves nothing behind.
+    fn cannot_log(&mut self) -> bool {
+        let (mut trial, chain) =
+            (Transaction::on("shunt-trial"), refusal_chain(Reason::LocalPolicy));
+        for edit in
+            [Edit::AddTable, Edit::AddChain(&chain), Edit::AddRules(&chain), Edit::DeleteTable]
+        {
+            trial.push(Family::V4, edit);
+        }
+        let code = self.socket.commit(trial).err().as_ref().and_then(error_code);
+        matches!(code, Some(libc::ENOENT | libc::EOPNOTSUPP))
     }
 
     pub(super) fn apply(&mut self, change: &Change, plan: &Plan) -> Result<()> {

@@ -11,6 +11,7 @@ pub(crate) mod names;
 mod placement;
 mod probe;
 mod process;
+pub(crate) mod refusal_log;
 mod restore;
 mod rules;
 pub(crate) mod syntax;
@@ -20,8 +21,7 @@ mod words;
 mod writer;
 
 pub(crate) use forward::FilterAccepts;
-pub(crate) use probe::has_nft_table;
-pub(crate) use probe::nft_tables;
+pub(crate) use probe::{has_match, has_nft_table, nft_tables};
 pub(crate) use rules::{Chain, Edit, IptablesTable, Jump, Rules, render};
 pub(crate) use tools::IptablesTools;
 pub(crate) use variant::Variant;

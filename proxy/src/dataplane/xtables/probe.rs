@@ -9,6 +9,7 @@ use netlink_sys::protocols::NETLINK_NETFILTER;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 
 use super::{IptablesTable, Variant};
+use crate::kernel::conntrack;
 use crate::kernel::netlink::{self, Batch, Socket};
 use crate::net::Family;
 
@@ -80,6 +81,33 @@ pub(super) fn filter_sizes(variant: Variant, family: Family) -> Result<FilterSiz
         })?;
     }
     Ok(sizes)
+}
+
+/// Whether the kernel has this match, or can load it.
+pub(crate) fn has_match(family: Family, name: &str) -> bool {
+    has_extension(family, name, false)
+}
+
+pub(super) fn has_target(family: Family, name: &str) -> bool {
+    has_extension(family, name, true)
+}
+
+fn has_extension(family: Family, name: &str, is_target: bool) -> bool {
+    const GET_EXTENSION: u16 = (libc::NFNL_SUBSYS_NFT_COMPAT as u16) << 8;
+    const NFTA_COMPAT_NAME: u16 = 1;
+    const NFTA_COMPAT_REV: u16 = 2;
+    const NFTA_COMPAT_TYPE: u16 = 3;
+    let mut request = Batch::default();
+    request.push(GET_EXTENSION, 0, &conntrack::header(family), |attributes| {
+        attributes.text(NFTA_COMPAT_NAME, name);
+        attributes.put(NFTA_COMPAT_REV, &0u32.to_be_bytes());
+        attributes.put(NFTA_COMPAT_TYPE, &u32::from(is_target).to_be_bytes());
+    });
+    let mut found = false;
+    // The kernel flags the reply as the first of many, so the query always ends in an error.
+    let _ =
+        Socket::open(NETLINK_NETFILTER).and_then(|mut it| it.query(&request, |_, _| found = true));
+    found
 }
 
 /// Grows by one with each nftables transaction in this network namespace.

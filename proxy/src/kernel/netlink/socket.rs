@@ -92,6 +92,22 @@ impl Socket {
         Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the netlink reply ended early"))
     }
 
+    /// Blocks for one datagram that the kernel sends unasked, and hands `visit` each message's
+    /// type and payload. What did not fit into the queue is lost.
+    pub(crate) fn wait_for_messages(
+        &mut self,
+        mut visit: impl FnMut(u16, &[u8]),
+    ) -> io::Result<()> {
+        self.reply.clear();
+        match self.socket.recv(&mut self.reply, 0) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => drop(ignore_overrun(error)?),
+            Ok(_) => (messages(&self.reply).flatten())
+                .for_each(|message| visit(message.message_type(), message.payload())),
+        }
+        Ok(())
+    }
+
     fn send(&mut self, batch: &Batch) -> io::Result<()> {
         // Discard replies left unread by an earlier failure, or they would look like this one's.
         while self.receive().or_else(ignore_overrun)? {}

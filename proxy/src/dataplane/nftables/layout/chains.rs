@@ -6,14 +6,16 @@ use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
 use super::UseCounts;
 use super::elements::{PRIORITY_TAG_PREFIX, SHARD_MASK, ending_in, shard_chain};
+use super::refusal;
 use super::sets::{KeyKind, MASQUERADES, SetId, Tags, Traffic};
-use crate::config::Marks;
+use crate::config::{DataplaneSettings, Marks};
 use crate::dataplane::nftables::model::Address::{Destination, Source};
 use crate::dataplane::nftables::model::{
     Chain, Expr, Hook, HookPoint, Mark, Object, Rule, Statement, Verdict,
 };
 use crate::net::Family;
 use crate::plan::{FamilyPlan, Masquerade, PodMatch};
+use crate::refusals::Reason;
 
 const DROP: Statement = Statement::Verdict(Verdict::Drop);
 /// Counts the connections whose backend eBPF picked.
@@ -30,12 +32,20 @@ pub(crate) struct RuleOptions {
     pub takes_picks: bool,
     /// Without a heartbeat, serve only the connections that a gate lets through.
     pub is_gated: bool,
+    pub logs_refusals: bool,
     pub tags: Tags,
 }
 
 impl RuleOptions {
-    pub(crate) fn plain(marks: Marks) -> RuleOptions {
-        RuleOptions { marks, takes_picks: false, is_gated: true, tags: Tags::InAddresses }
+    pub(crate) fn plain(settings: &DataplaneSettings) -> RuleOptions {
+        let (marks, logs_refusals) = (settings.marks(), settings.logs_refusals);
+        RuleOptions {
+            marks,
+            takes_picks: false,
+            is_gated: true,
+            logs_refusals,
+            tags: Tags::InAddresses,
+        }
     }
 }
 
@@ -48,10 +58,12 @@ pub(super) fn build(
     family: Family,
     use_counts: &UseCounts,
     shared: &FamilyPlan,
-    RuleOptions { marks, takes_picks, is_gated, .. }: RuleOptions,
+    RuleOptions { marks, takes_picks, is_gated, logs_refusals, .. }: RuleOptions,
 ) -> Vec<Chain> {
     let pods = shared.pods.as_ref();
-    let mut builder = Builder { family, use_counts, pods, marks, takes_picks, chains: Vec::new() };
+    let chains = if logs_refusals { refusal::chains() } else { Vec::new() };
+    let mut builder =
+        Builder { family, use_counts, pods, marks, takes_picks, logs_refusals, chains };
     for point in HookPoint::DNAT {
         let localhost = shared.localhost_node_ports.filter(|_| point == HookPoint::Output);
         builder.arrival(point, localhost, is_gated);
@@ -70,6 +82,7 @@ struct Builder<'a> {
     pods: Option<&'a PodMatch>,
     marks: Marks,
     takes_picks: bool,
+    logs_refusals: bool,
     chains: Vec<Chain>,
 }
 
@@ -143,7 +156,7 @@ impl Builder<'_> {
     fn frontends(&mut self, kind: KeyKind) {
         let mut rules = vec![
             rule([is(kind, SetId::Restricted), jump(self.sources(kind))]),
-            rule([is(kind, SetId::Rejected), Statement::Reject]),
+            rule([is(kind, SetId::Rejected), self.refuse(Reason::NoEndpoints)]),
             rule([Statement::SetBit(Mark::Connection, self.marks.connection)]),
         ];
         for clients in MASQUERADES {
@@ -177,7 +190,8 @@ impl Builder<'_> {
             let admitted = [Statement::In(key, set.name()), Statement::Verdict(Verdict::Return)];
             (of == kind).then(|| rule(admitted))
         };
-        let rules = self.use_counts.sets().filter_map(admit).chain([rule([DROP])]).collect();
+        let refuse = rule([self.refuse(Reason::SourceRange)]);
+        let rules = self.use_counts.sets().filter_map(admit).chain([refuse]).collect();
         self.add(format_smolstr!("{kind}-sources"), rules)
     }
 
@@ -201,8 +215,8 @@ impl Builder<'_> {
                 }
             }
             let shard = Expr::Masked(Destination, ending_in(SHARD_MASK, self.family));
-            rules
-                .extend([rule([Statement::VerdictMap(shard, SetId::Shards.name())]), rule([DROP])]);
+            rules.push(rule([Statement::VerdictMap(shard, SetId::Shards.name())]));
+            rules.push(rule([self.refuse(Reason::LocalPolicy)]));
         } else {
             rules.extend(self.pick_backend(traffic, SetId::Backends(traffic, None)));
         }
@@ -240,7 +254,7 @@ impl Builder<'_> {
         let counts = self.use_counts.numbers(slots).rev().filter(|count| *count > 1);
         let counts = counts.chain(self.use_counts.uses(slots).then_some(1));
         let draws = counts.map(|count| frontend.and(Expr::Random(count)).lookup(slots.name()));
-        draws.map(take).chain([rule([DROP])]).collect()
+        draws.map(take).chain([rule([self.refuse(Reason::LocalPolicy)])]).collect()
     }
 
     /// Affinity needs the result of one lookup as the key of the next, and nftables has no
@@ -318,6 +332,14 @@ impl Builder<'_> {
         match self.family {
             Family::V4 => key,
             Family::V6 => hashed(key),
+        }
+    }
+
+    fn refuse(&self, reason: Reason) -> Statement {
+        if self.logs_refusals {
+            goto(refusal::chain_name(reason))
+        } else {
+            refusal::verdict(reason)
         }
     }
 

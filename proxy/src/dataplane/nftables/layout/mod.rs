@@ -6,6 +6,7 @@
 
 mod chains;
 mod elements;
+mod refusal;
 mod sets;
 mod use_counts;
 
@@ -19,6 +20,7 @@ pub(super) use chains::{
     HEARTBEAT_CLASS, HEARTBEAT_SECONDS, PICK_COUNTER, RuleOptions, clear_pick,
 };
 pub(super) use elements::{RouteElements, address, hairpin, route_elements};
+pub(super) use refusal::chain as refusal_chain;
 pub(super) use sets::{SetId, Tags};
 pub(super) use use_counts::UseCounts;
 

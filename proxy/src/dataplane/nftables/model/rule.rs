@@ -29,6 +29,12 @@ pub(crate) enum Statement {
         class: u16,
         mask: u16,
     },
+    /// Passes this many packets a second, and as many in a burst.
+    WithinRate(u32),
+    /// Passes one packet in this many, at random.
+    OneIn(u32),
+    /// Sends the packet to whoever listens to this log group.
+    Log(u16),
     Use(Object),
     ClearPriority,
     SetPriority(Expr),
@@ -170,6 +176,11 @@ impl Statement {
             Statement::HasPriorityClass { class, mask } => {
                 write!(f, "meta priority & {mask:x}:0 == {class:x}:0")
             }
+            Statement::WithinRate(rate) => {
+                write!(f, "limit rate {rate}/second burst {rate} packets")
+            }
+            Statement::OneIn(interval) => write!(f, "numgen random mod {interval} == 0"),
+            Statement::Log(group) => write!(f, "log group {group}"),
             Statement::Use(object) => write!(f, "{object}"),
             Statement::ClearPriority => f.write_str("meta priority set none"),
             Statement::SetPriority(value) => write!(f, "meta priority set {}", value.text(family)),

@@ -71,6 +71,13 @@ impl Program<'_, '_> {
                 self.bitwise(Register::FIRST, &upper_half(mask), &[0; 4]);
                 self.compare(true, &upper_half(class));
             }
+            Statement::WithinRate(rate) => self.limit(*rate),
+            Statement::OneIn(interval) => {
+                self.numgen(*interval, 0, Register::FIRST);
+                self.compare(true, &[0; 4]);
+            }
+            // GROUP
+            Statement::Log(group) => self.emit("log", &[], |log| log.put(1, &group.to_be_bytes())),
             Statement::Use(object) => self.use_object(object),
             Statement::ClearPriority => self.clear_priority(),
             Statement::SetPriority(value) => {
@@ -243,6 +250,14 @@ impl Program<'_, '_> {
         let ObjectId { kind, name } = object.id();
         // IMM_TYPE; IMM_NAME
         self.emit("objref", &[(1, kind.0)], |more| more.text(2, &name));
+    }
+
+    fn limit(&mut self, per_second: u32) {
+        // BURST; RATE, UNIT
+        self.emit("limit", &[(3, per_second)], |more| {
+            more.put(1, &u64::from(per_second).to_be_bytes());
+            more.put(2, &1u64.to_be_bytes());
+        });
     }
 
     fn clear_priority(&mut self) {
