@@ -8,6 +8,7 @@ mod cluster_ip;
 mod command_line;
 mod commands;
 mod config_file;
+mod conntrack_room;
 mod differential;
 mod doctor;
 mod endpoints;
@@ -64,6 +65,7 @@ fn all() -> Vec<shunt_lab::Scenario> {
     scenarios.extend(cluster_ip::all());
     scenarios.extend(differential::all());
     scenarios.extend(commands::all());
+    scenarios.extend(conntrack_room::all());
     scenarios.extend(doctor::all());
     scenarios.extend(endpoints::all());
     scenarios.extend(explain_config::all());

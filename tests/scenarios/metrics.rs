@@ -40,7 +40,7 @@ fn triggered(service: &Service, time: Timestamp) -> Vec<Value> {
     [vec![service.object()], slices].concat()
 }
 
-fn becomes(lab: &Lab, selector: &str, holds: impl Fn(f64) -> bool) -> Result<()> {
+pub fn becomes(lab: &Lab, selector: &str, holds: impl Fn(f64) -> bool) -> Result<()> {
     eventually(|| {
         let value = lab.proxy.metric(selector)?;
         ensure!(holds(value), "{selector} is {value}");

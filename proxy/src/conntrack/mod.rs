@@ -1,8 +1,13 @@
 //! Clears UDP flows that lead to an endpoint that is gone. UDP has no close, so a client that
 //! keeps sending would otherwise keep its dead translation for ever. TCP and SCTP are left alone.
+//!
+//! It also tells when conntrack has no room for new connections.
 
 mod flow;
+mod masquerade;
+mod monitor;
 mod stale;
+mod usage;
 
 use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -10,7 +15,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
+pub(crate) use self::masquerade::{PortShortage, port_shortages};
+pub(crate) use self::monitor::{recent_port_shortages, start_monitor};
 use self::stale::{SweepScope, UdpEndpoints};
+pub(crate) use self::usage::{TableUsage, failed_inserts};
 use crate::metrics::SYNC;
 use crate::net::Family;
 use crate::plan::{Outcome, Plan};

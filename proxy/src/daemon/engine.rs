@@ -98,6 +98,7 @@ impl SyncEngine {
                 drift: None,
                 access: None,
                 choices: None,
+                port_shortages: Vec::new(),
             }));
         };
         let explainer = Explainer { cluster: &self.cluster, planner, host };

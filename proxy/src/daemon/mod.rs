@@ -31,7 +31,7 @@ use crate::inspect::control;
 use crate::serve::{self, EventRecorder, Health, HealthChecks, Servers};
 use crate::source::{Api, Source};
 use crate::traffic::{self, Tracker};
-use crate::{dataplane, kernel};
+use crate::{conntrack, dataplane, kernel};
 
 /// Runs until a signal asks it to stop. The rules stay, and carry traffic until the next start.
 pub(crate) async fn run(
@@ -76,6 +76,7 @@ async fn proxy(flags: &Flags, loaded: &LoadedConfig, set_logging: fn(&LogSetting
     kernel::tuning::tune_process(settings.oom_score_adj);
     kernel::tuning::tune_conntrack(&settings.conntrack)?;
     let tracker = Tracker::start(settings)?;
+    conntrack::start_monitor()?;
     let client = source.api().as_ref().map(Api::client);
     let (api, current_api) = watch::channel(source.api());
     let (events, current_events) = watch::channel(EventRecorder::new(client, &settings.node_name));

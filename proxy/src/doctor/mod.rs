@@ -1,5 +1,6 @@
 //! Examines a node. It changes nothing there, except that trying a mode may load its modules.
 
+mod conntrack;
 mod modes;
 mod node;
 mod proxies;
@@ -67,7 +68,8 @@ pub(crate) fn examine(
     let (mut findings, recommended_mode) = modes::examine(&settings.dataplane, chosen);
     findings.push(node::iptables_variant());
     findings.extend(node::forwarding());
-    findings.extend([node::bridges(), node::conntrack()]);
+    findings.push(node::bridges());
+    findings.extend(conntrack::examine(running));
     findings.extend([
         proxies::leftovers(&settings.dataplane, running),
         proxies::api(access),

@@ -8,8 +8,6 @@ use super::{Finding, Grade};
 use crate::dataplane::xtables;
 use crate::kernel::sysctl;
 
-const CONNTRACK_WARNING_PERCENT: u64 = 80;
-
 pub(super) fn iptables_variant() -> Finding {
     const CHECK: &str = "iptables variant";
     match xtables::IptablesTools::default().variant() {
@@ -73,37 +71,5 @@ pub(super) fn bridges() -> Finding {
                 names.map(|it| it.replace('/', ".") + "=1").join(" ")
             ),
         )
-    }
-}
-
-pub(super) fn conntrack() -> Finding {
-    let read = |name| sysctl::read(&format!("net/netfilter/nf_conntrack_{name}"));
-    match (read("count"), read("max")) {
-        (Ok(count), Ok(most)) => conntrack_use(count, most),
-        _ => Finding::not_ok(Grade::Problem, "conntrack", "not loaded", "modprobe nf_conntrack"),
-    }
-}
-
-fn conntrack_use(count: u64, most: u64) -> Finding {
-    let detail = format!("{count} of {most} entries in use");
-    let remedy = "raise --conntrack-max-per-core: a full table drops new connections";
-    match (count * 100).checked_div(most) {
-        Some(99..) => Finding::not_ok(Grade::Problem, "conntrack", detail, remedy),
-        Some(CONNTRACK_WARNING_PERCENT..) => {
-            Finding::not_ok(Grade::Warning, "conntrack", detail, remedy)
-        }
-        _ => Finding::ok("conntrack", detail),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_filling_conntrack_table_is_a_warning_and_then_a_problem() {
-        let grades = [(79, 100), (80, 100), (100, 100), (5, 0)]
-            .map(|(count, most)| conntrack_use(count, most).grade);
-        assert_eq!(grades, [Grade::Ok, Grade::Warning, Grade::Problem, Grade::Ok]);
     }
 }

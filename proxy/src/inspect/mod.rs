@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Mode, Settings};
+use crate::conntrack::{PortShortage, recent_port_shortages};
 use crate::dataplane::{self, Dataplane, Drift};
 use crate::neighbours::Choices;
 use crate::net::Family;
@@ -51,6 +52,9 @@ pub(crate) struct Status {
     pub access: Option<Access>,
     /// `None` until the first lists are in, and from an older shunt.
     pub choices: Option<Choices>,
+    /// Where masquerade ran out of ports lately.
+    #[serde(default)]
+    pub port_shortages: Vec<PortShortage>,
 }
 
 /// The running shunt's dataplane, if it can be asked about the kernel.
@@ -111,7 +115,14 @@ pub(crate) fn answer(
         Query::Status => {
             let drift = live.map(|dataplane| dataplane.drift(plan)).transpose()?;
             let choices = Some(Choices::of(settings));
-            Reply::Status(Status { mode: settings.mode, drift, access: None, choices })
+            let port_shortages = recent_port_shortages();
+            Reply::Status(Status {
+                mode: settings.mode,
+                drift,
+                access: None,
+                choices,
+                port_shortages,
+            })
         }
     })
 }
