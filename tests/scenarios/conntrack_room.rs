@@ -19,7 +19,10 @@ pub fn all() -> Vec<Scenario> {
     [
         scenario!(masquerade_out_of_ports_is_named_with_its_backend),
         scenario!(masquerade_out_of_all_high_ports_is_named).modes(&[Mode::Nftables]).costly(),
-        scenario!(a_nearly_full_table_is_named).family(Family::V4),
+        scenario!(a_nearly_full_table_is_named)
+            .family(Family::V4)
+            .costly()
+            .always_in(&[Mode::Nftables]),
     ]
     .map(|scenario| scenario.fresh().shunt_only())
     .into()

@@ -9,6 +9,8 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use shunt_lab::{Family, Lab, Mode, Program, Scenario, Service, Source, eventually, scenario};
 
+use crate::conntrack_room::{LOW_PORTS, crowded_node_port};
+
 const DASHBOARD: &str = include_str!("../../deploy/monitoring/dashboard.json");
 const ALERTS: &str = include_str!("../../deploy/monitoring/alerts.yaml");
 const MANUAL: &str = include_str!("../../docs/metrics.md");
@@ -31,7 +33,7 @@ pub fn all() -> Vec<Scenario> {
 }
 
 /// The Service, with a slice that says when the event behind it happened.
-fn triggered(service: &Service, time: Timestamp) -> Vec<Value> {
+pub fn triggered(service: &Service, time: Timestamp) -> Vec<Value> {
     let mut slices = service.slices();
     for slice in &mut slices {
         slice["metadata"]["annotations"] =
@@ -180,6 +182,9 @@ fn the_dashboard_the_alerts_and_the_manual_name_real_ones(lab: &Lab) -> Result<(
         exercise(lab, Program::Shunt, mode)?;
         exported.extend(shapes(lab)?);
     }
+    crowded_node_port(lab, LOW_PORTS)?;
+    becomes(lab, "shunt_masquerade_exhausted", |value| value == 1.0)?;
+    exported.extend(shapes(lab)?);
     let real: BTreeSet<_> = exported.iter().flat_map(|shape| names_in(shape)).collect();
     serde_json::from_str::<Value>(DASHBOARD)?;
     serde_saphyr::from_str::<Value>(ALERTS)?;
