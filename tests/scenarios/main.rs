@@ -43,6 +43,7 @@ mod node_port;
 mod packets;
 mod preflight;
 mod real_nodes;
+mod refusals;
 mod sctp;
 mod servers;
 mod shipping;
@@ -104,6 +105,7 @@ fn all() -> Vec<shunt_lab::Scenario> {
     scenarios.extend(command_line::all());
     scenarios.extend(config_file::all());
     scenarios.extend(metrics::all());
+    scenarios.extend(refusals::all());
     scenarios.extend(servers::all());
     scenarios.extend(shipping::all());
     scenarios.extend(take_over::all());

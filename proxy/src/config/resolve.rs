@@ -163,7 +163,7 @@ impl Config {
         DataplaneSettings {
             mark: 1 << bit.0,
             connection_mark: 1 << self.connection_mark_bit.0,
-            logs_refusals: true,
+            logs_refusals: self.track_traffic,
             ipvs: IpvsSettings {
                 scheduler: match self.ipvs_scheduler.0 {
                     "" => IpvsSettings::default().scheduler,

@@ -13,6 +13,7 @@ mod follow;
 mod ledger;
 mod metrics;
 mod observation;
+mod refused;
 mod sampling;
 mod socket;
 mod sysctls;

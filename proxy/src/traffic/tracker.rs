@@ -11,7 +11,7 @@ use super::follow::Followers;
 use super::ledger::{Account, Ledger};
 use super::observation::Ends;
 use super::socket::{self, Drained, EventSocket, Interest};
-use super::{DIRECTORY, LEDGER, lock, metrics, sampling, sysctls};
+use super::{DIRECTORY, LEDGER, lock, metrics, refused, sampling, sysctls};
 use crate::config::{Settings, TrafficSettings};
 use crate::plan::ServicePortName;
 
@@ -38,6 +38,9 @@ impl Setup {
     /// Before the thread hears of it, so that the caller's next query sees the change.
     fn open_ledger(self) {
         *lock(&LEDGER) = self.traffic.is_on.then(|| Ledger::new(self.traffic));
+        if self.traffic.is_on {
+            refused::start_counting();
+        }
     }
 }
 
