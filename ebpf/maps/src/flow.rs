@@ -9,7 +9,7 @@ use crate::packet::{Address, Mac, Tuple};
 /// Lets a slow flow go longer between renewals, which would otherwise take most of its packets.
 pub const SPARE_PACKETS: u8 = 32;
 
-/// The value of `shunt_flows`. With its key it fills the kernel's 192-byte allocation exactly.
+/// The value of `shunt_flows`. With its key it fills the kernel's 256-byte allocation exactly.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Flow {
@@ -23,6 +23,32 @@ pub struct Flow {
     pub slow_packets: u16,
     pub spare_packets: u8,
     pub state: FlowState,
+    pub meter: Meter,
+    /// Why the last witness failed.
+    pub declined: u8,
+    pub padding: [u8; 7],
+}
+
+/// What one direction has sent by the shortcut since it was admitted. A program that removes a
+/// flow sends this to `shunt_reports`, where its size tells it from a [`Report`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Meter {
+    pub bytes: u64,
+    pub packets: u64,
+    /// A serial number above the flags. With zero, nothing is counted.
+    pub id: u32,
+    pub frontend: Address,
+    pub backend: Address,
+    pub frontend_port: u16,
+    pub backend_port: u16,
+}
+
+impl Meter {
+    pub const ON: u32 = 1;
+    pub const TCP: u32 = 2;
+    pub const REPLY: u32 = 4;
+    pub const FLAG_BITS: u32 = 3;
 }
 
 #[repr(transparent)]
@@ -172,4 +198,5 @@ pub struct Counters {
     pub declined: [u64; 48],
 }
 
-const _: () = assert!(Decline::ALL.len() <= 48 && size_of::<Flow>() == 96);
+const _: () = assert!(Decline::ALL.len() <= 48 && size_of::<Flow>() == 160);
+const _: () = assert!(size_of::<Meter>() != size_of::<Report>());

@@ -13,7 +13,7 @@ mod pick;
 pub use control::{Control, Dependency, Link, REVOCATION_CELLS, Ticks, ticks};
 pub use decline::Decline;
 pub use flow::{
-    Arrival, BridgeEntry, Counters, Departure, Flow, FlowState, Lease, Report, ReportKind,
+    Arrival, BridgeEntry, Counters, Departure, Flow, FlowState, Lease, Meter, Report, ReportKind,
     SPARE_PACKETS, Shortcut, Translation,
 };
 pub use packet::{Address, Endpoint, Mac, TCP, Tuple, UDP, fold};

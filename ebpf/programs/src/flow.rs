@@ -6,8 +6,8 @@ use shunt_maps::{
     Tuple, ticks,
 };
 
-use crate::frame::{Frame, Ip};
-use crate::kernel::{self, Packet};
+use crate::frame::{ETHERNET, Frame, Ip};
+use crate::kernel::{self, Packet, Verdict};
 use crate::maps::{self, Context};
 use crate::witness::Witness;
 
@@ -19,7 +19,7 @@ pub fn forward<I: Ip>(
     flow: &mut Flow,
     context: &mut Context,
     witness: &mut Witness,
-) -> Result<i32, Decline> {
+) -> Result<Verdict, Decline> {
     if frame.ip.ttl() <= 1 {
         return Err(Decline::TtlExpiring);
     }
@@ -39,10 +39,14 @@ pub fn forward<I: Ip>(
     }
 
     if !frame.translate(packet, &shortcut)? {
-        return Ok(TC_ACT_SHOT);
+        return Ok(TC_ACT_SHOT as Verdict);
     }
     flow.last_used = now;
     context.counters.carried += 1;
+    if flow.meter.id != 0 {
+        flow.meter.packets += 1;
+        flow.meter.bytes += u64::from(packet.length().wrapping_sub(ETHERNET as u32));
+    }
     let Lease { departure, into_peer, .. } = shortcut.lease;
     packet.set_mark(departure.mark);
     packet.set_priority(departure.priority);
@@ -65,6 +69,10 @@ pub fn close<I: Ip>(frame: &Frame<I>, tuple: &Tuple, flow: &mut Flow, context: &
             other.shortcut.lease.largest = 0;
         }
         return;
+    }
+    maps::report_meter(&flow.meter);
+    if let Some(other) = context.flow(&opposite) {
+        maps::report_meter(&other.meter);
     }
     context.forget_flow(&opposite);
     if frame.is_reset() {

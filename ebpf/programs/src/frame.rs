@@ -6,7 +6,7 @@ use shunt_maps::{Address, Arrival, Decline, Mac, Shortcut, TCP, Translation, Tup
 
 use crate::kernel::Packet;
 
-const ETHERNET: usize = 14;
+pub const ETHERNET: usize = 14;
 const SHORTEST_FRAME: u32 = 60;
 const TCP_HEADER: usize = 20;
 const UDP_HEADER: usize = 8;

@@ -9,6 +9,10 @@ use core::mem::MaybeUninit;
 use core::ptr;
 use shunt_maps::Tuple;
 
+/// A `TC_ACT_*`. It is as wide as a `Decline`, so that a `Result` of the two has no undefined part
+/// for the verifier to refuse.
+pub type Verdict = i8;
+
 const EINVAL: i64 = 22;
 const PACKET_HOST: u32 = 0;
 
@@ -187,20 +191,20 @@ impl Packet {
 
     /// The verdict that sends the packet out by `link`.
     #[inline(always)]
-    pub fn send(self, link: u32) -> i32 {
+    pub fn send(self, link: u32) -> Verdict {
         // SAFETY: the helper takes only numbers.
-        unsafe { helpers::bpf_redirect(link, 0) as i32 }
+        unsafe { helpers::bpf_redirect(link, 0) as Verdict }
     }
 
     /// The verdict that has the other end of the veth `link` receive the packet.
     #[inline(always)]
-    pub fn send_into_peer(self, link: u32) -> i32 {
+    pub fn send_into_peer(self, link: u32) -> Verdict {
         // A bridge's port takes a frame for the bridge as one for another host.
         if get!(self.0, pkt_type) != PACKET_HOST {
             // SAFETY: the helper takes only the context and a number.
             unsafe { helpers::bpf_skb_change_type(self.0, PACKET_HOST) };
         }
         // SAFETY: the helper takes only numbers.
-        unsafe { helpers::bpf_redirect_peer(link, 0) as i32 }
+        unsafe { helpers::bpf_redirect_peer(link, 0) as Verdict }
     }
 }

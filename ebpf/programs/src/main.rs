@@ -17,7 +17,7 @@ use aya_ebpf::programs::TcContext;
 use shunt_maps::{Decline, is_pick};
 
 use frame::{Frame, Ip, Ipv4, Ipv6};
-use kernel::Packet;
+use kernel::{Packet, Verdict};
 use maps::Context;
 
 /// Hands a packet to the link's next program, under tcx and clsact alike.
@@ -36,7 +36,7 @@ fn shunt_ingress(context: TcContext) -> i32 {
         Ipv6::ETHERTYPE => arrive::<Ipv6>(packet, &mut context, witness),
         _ => Err(Decline::OtherProtocol),
     };
-    verdict.unwrap_or_else(|reason| {
+    verdict.map(i32::from).unwrap_or_else(|reason| {
         context.count(reason);
         NEXT
     })
@@ -47,7 +47,7 @@ fn arrive<I: Ip>(
     packet: Packet,
     context: &mut Context,
     witness: &mut witness::Witness,
-) -> Result<i32, Decline> {
+) -> Result<Verdict, Decline> {
     let mut frame = Frame::<I>::empty();
     frame.load(packet)?;
     let tuple = frame.tuple();

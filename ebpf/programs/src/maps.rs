@@ -12,8 +12,8 @@ use aya_ebpf::helpers::generated::{bpf_map_delete_elem, bpf_map_lookup_elem, bpf
 use aya_ebpf::macros::btf_map;
 use core::ptr;
 use shunt_maps::{
-    BridgeEntry, Control, Counters, Decline, Dependency, Endpoint, Flow, Link, PICK_SLOTS, Pick,
-    REVOCATION_CELLS, Report, ReportKind, Shortcut, Ticks, Tuple,
+    BridgeEntry, Control, Counters, Decline, Dependency, Endpoint, Flow, Link, Meter, PICK_SLOTS,
+    Pick, REVOCATION_CELLS, Report, ReportKind, Shortcut, Ticks, Tuple,
 };
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
@@ -124,6 +124,16 @@ impl Context {
             self.count(Decline::QueueFull);
         }
         is_sent
+    }
+}
+
+/// Sends the proxy the last reading of a flow that is ending.
+#[inline(always)]
+pub fn report_meter(meter: &Meter) {
+    if meter.packets != 0 {
+        let (ring, size) = (ptr::from_ref(&shunt_reports), size_of::<Meter>() as u64);
+        // SAFETY: the helper only reads the meter, and is given its size.
+        unsafe { bpf_ringbuf_output(ring as _, ptr::from_ref(meter) as _, size, 0) };
     }
 }
 

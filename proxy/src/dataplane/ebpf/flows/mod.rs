@@ -1,6 +1,7 @@
 //! The flow layer's side in the proxy: a thread that answers the programs' reports, and sweeps.
 
 mod conntrack;
+mod meters;
 mod repair;
 mod table;
 mod timeouts;
@@ -11,7 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use aya::maps::{MapData, RingBuf};
 use itertools::Itertools;
-use shunt_maps::Report;
+use shunt_maps::{Meter, Report};
 
 pub(super) use self::repair::restore_tcp_connections;
 #[cfg(test)]
@@ -81,6 +82,8 @@ impl FlowThread {
                 self.table.restore_tcp_connections()?;
                 self.restores_due -= 1;
             }
+        } else {
+            self.table.read_few_meters()?;
         }
         self.table.report();
         Ok(())
@@ -88,11 +91,17 @@ impl FlowThread {
 
     /// Returns how long to rest afterwards.
     fn answer_reports(&mut self) -> Result<Duration> {
-        let next = || bytemuck::try_pod_read_unaligned::<Report>(&self.reports.next()?).ok();
-        // A busy flow is reported several times before its entry is there.
-        let reports = std::iter::from_fn(next).take(REPORTS_A_ROUND).unique().collect_vec();
+        let mut reports = Vec::new();
+        for _ in 0..REPORTS_A_ROUND {
+            let Some(message) = self.reports.next() else { break };
+            match bytemuck::try_pod_read_unaligned::<Meter>(&message) {
+                Ok(meter) => self.table.count(&meter),
+                Err(_) => reports.extend(bytemuck::try_pod_read_unaligned::<Report>(&message).ok()),
+            }
+        }
         let mut refusals = 0;
-        for report in &reports {
+        // A busy flow is reported several times before its entry is there.
+        for report in reports.iter().unique() {
             refusals += u32::from(!self.table.handle(report)?);
         }
         Ok(REST + REST_PER_REFUSAL * refusals)

@@ -6,10 +6,11 @@ use anyhow::Result;
 use aya::maps::Map;
 use bytemuck::Zeroable;
 use shunt_maps::{
-    Decline, Flow, FlowState, Lease, Report, ReportKind, Shortcut, Translation, Tuple, fold,
+    Decline, Flow, FlowState, Lease, Meter, Report, ReportKind, Shortcut, Translation, Tuple, fold,
 };
 
 use super::conntrack::{Connection, Conntrack, Update, flag, state};
+use super::meters::Meters;
 use super::repair;
 use super::timeouts::Timeouts;
 use crate::config::Marks;
@@ -21,12 +22,15 @@ const SMALLEST: u32 = 1 << 13;
 /// Two entries to a connection.
 pub(crate) const LARGEST: u32 = 1 << 21;
 const GROWTH: u32 = 8;
+/// A larger map has its meters read only by the sweeps.
+const FEW_ENTRIES: usize = 1 << 14;
 
 pub(crate) struct FlowTable {
     flows: Resizable<Tuple, Flow>,
     conntrack: Conntrack,
     timeouts: Timeouts,
     marks: Marks,
+    meters: Meters,
     largest: u32,
     /// The programs remove entries too, so this is exact only after a sweep.
     entries: usize,
@@ -34,8 +38,21 @@ pub(crate) struct FlowTable {
 
 impl FlowTable {
     pub(crate) fn adopt(outer: Map, marks: Marks, largest: u32) -> Result<FlowTable> {
-        let (flows, conntrack) = (Resizable::adopt(FLOWS, outer)?, Conntrack::open()?);
-        Ok(FlowTable { flows, conntrack, timeouts: Timeouts::read()?, marks, largest, entries: 0 })
+        let (mut flows, conntrack) = (Resizable::adopt(FLOWS, outer)?, Conntrack::open()?);
+        let mut meters = Meters::new();
+        maps::try_each(&mut flows.map, |_, _, flow: &Flow| {
+            meters.read(&flow.meter);
+            Ok(())
+        })?;
+        Ok(FlowTable {
+            flows,
+            conntrack,
+            timeouts: Timeouts::read()?,
+            marks,
+            meters,
+            largest,
+            entries: 0,
+        })
     }
 
     /// Follows the sysctls, and puts a map in place where there is none.
@@ -80,6 +97,7 @@ impl FlowTable {
         };
         metrics::count_decline(reason);
         if kind == ReportKind::STUCK {
+            maps::get(&self.flows.map, tuple)?.inspect(|flow| self.meters.count(&flow.meter));
             maps::remove(&mut self.flows.map, tuple)?;
         }
         Ok(false)
@@ -111,8 +129,9 @@ impl FlowTable {
             let update = Update { set_flags: flag::BE_LIBERAL, ..Update::default() };
             self.conntrack.update(original, update)?;
         }
-        while !(self.write(original, &reply.reversed())?
-            && self.write(reply, &original.reversed())?)
+        let [there, back] = self.meters.pair(original, reply);
+        while !(self.write(original, &reply.reversed(), there)?
+            && self.write(reply, &original.reversed(), back)?)
         {
             let capacity = self.flows.capacity();
             if capacity >= self.largest {
@@ -125,12 +144,13 @@ impl FlowTable {
         Ok(true)
     }
 
-    fn write(&mut self, tuple: &Tuple, translated: &Tuple) -> Result<bool> {
+    fn write(&mut self, tuple: &Tuple, translated: &Tuple, meter: Meter) -> Result<bool> {
         let (old, new) = (maps::get(&self.flows.map, tuple)?, unleased(tuple, translated));
         if old.is_some_and(|old| old.shortcut.translation == new.shortcut.translation) {
             return Ok(true);
         }
-        let has_room = maps::insert(&mut self.flows.map, tuple, &new)?;
+        old.inspect(|old| self.meters.count(&old.meter));
+        let has_room = maps::insert(&mut self.flows.map, tuple, &Flow { meter, ..new })?;
         self.entries += usize::from(has_room && old.is_none());
         Ok(has_room)
     }
@@ -141,6 +161,7 @@ impl FlowTable {
         let mut old = self.flows.replace(capacity, [])?;
         self.entries = 0;
         maps::try_each(&mut old, |_, tuple, flow| {
+            self.meters.count(&flow.meter);
             let mut copy = *flow;
             copy.shortcut.lease.largest = 0;
             let is_moved = !tuple.is_tcp() && maps::insert(&mut self.flows.map, tuple, &copy)?;
@@ -160,7 +181,9 @@ impl FlowTable {
         let is_idle =
             |flow: &Flow| now.wrapping_sub(flow.shortcut.lease.granted).cast_signed() >= idle;
         self.entries = 0;
+        self.meters.forget_unread();
         maps::try_each(&mut self.flows.map, |map, tuple, flow| {
+            self.meters.count(&flow.meter);
             if flow.state == FlowState::RESET {
                 return repair::close_after_reset(&mut self.conntrack, &self.timeouts, map, tuple);
             }
@@ -171,6 +194,20 @@ impl FlowTable {
             }
             maps::remove(map, tuple)?;
             repair::hand_back(&mut self.conntrack, &self.timeouts, tuple, flow)
+        })
+    }
+
+    pub(crate) fn count(&mut self, meter: &Meter) {
+        self.meters.count(meter);
+    }
+
+    pub(crate) fn read_few_meters(&mut self) -> Result<()> {
+        if !(1..=FEW_ENTRIES).contains(&self.entries) {
+            return Ok(());
+        }
+        maps::try_each(&mut self.flows.map, |_, _, flow| {
+            self.meters.count(&flow.meter);
+            Ok(())
         })
     }
 
