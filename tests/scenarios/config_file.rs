@@ -31,6 +31,7 @@ pub fn all() -> Vec<Scenario> {
             .modes(&[Mode::Nftables]),
         of_files(scenario!(a_failed_first_sync_is_undone)).modes(&[Mode::Nftables, Mode::Ebpf]),
         of_files(scenario!(an_edit_leaves_ipvs_mode_and_returns_to_it)).modes(&[Mode::Ipvs]),
+        of_files(scenario!(tracking_is_turned_off_and_on_again)).modes(&[Mode::Nftables]),
         of_files(scenario!(a_listener_moves_only_to_a_free_port)).modes(&[Mode::Nftables]),
         scenario!(a_source_must_deliver_before_it_is_taken)
             .source(Source::Api)
@@ -335,6 +336,23 @@ fn an_edit_leaves_ipvs_mode_and_returns_to_it(lab: &Lab) -> Result<()> {
         proxy.follows_a_change().with_context(|| format!("in {mode} mode"))?;
     }
     traffic.finish()?.flawless().map(drop)
+}
+
+fn tracking_is_turned_off_and_on_again(lab: &Lab) -> Result<()> {
+    let proxy = Configured::start(lab)?;
+    let mut held = lab.pod.tcp(proxy.web.cluster_ip()).open()?;
+    held.ask()?;
+    for (is_on, open, accounting) in [(false, None, "0"), (true, Some(1.0), "1")] {
+        let fields = format!("shunt: {{trackTraffic: {is_on}}}");
+        proxy.takes(|| proxy.edit("nftables", &fields))?;
+        eventually(|| {
+            let found = lab.proxy.metric(r#"shunt_service_open_connections{service="web"}"#).ok();
+            ensure!(found == open, "{found:?} connections are open");
+            ensure!(lab.node_a.sysctl("net/netfilter/nf_conntrack_acct")? == accounting);
+            Ok(())
+        })?;
+    }
+    Ok(())
 }
 
 fn a_listener_moves_only_to_a_free_port(lab: &Lab) -> Result<()> {

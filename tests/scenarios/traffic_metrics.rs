@@ -163,7 +163,7 @@ fn series_are_limited_and_backends_can_have_their_own(lab: &Lab) -> Result<()> {
     has_no_series(lab, "\"fourth\"")?;
     ensure!(lab.proxy.metric(CONNECTIONS)? == 4.0, "the sum is not that of all Services");
     let backend = SocketAddr::new(lab.b1.ip(lab.family), 8080).to_string();
-    let labels = [("backend", backend.as_str())];
+    let labels = [("backend", backend.as_str()), ("backend_pod", "b1"), ("backend_node", "node-b")];
     becomes(lab, "shunt_backend_connections_total", "first", &labels, 1..=1).map(drop)
 }
 

@@ -16,6 +16,7 @@ use crate::kernel::tuning::tune_conntrack;
 use crate::plan::NodeNetwork;
 use crate::plan::explain::Explainer;
 use crate::state::{Cluster, Notice, ObjectKey};
+use crate::traffic;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the first sync with the new ones failed")]
@@ -62,6 +63,8 @@ impl SyncEngine {
             self.report.health.resume();
             switched?;
         }
+        let services = self.cluster.services().map(|(key, _)| key);
+        traffic::name_backends(settings.traffic, &self.cluster, services);
         self.report.health.set_sync_period(settings.pacing.sync_period);
         Ok(())
     }
@@ -138,6 +141,7 @@ impl SyncEngine {
     fn program(&mut self, started: Instant, reason: SyncReason) -> Option<Result<()>> {
         let SyncEngine { cluster, programmer, report, take_over_log, .. } = self;
         let host = self.host.as_ref().filter(|_| cluster.is_complete())?;
+        traffic::name_backends(programmer.settings.traffic, cluster, &self.unplanned);
         let mut outcome = programmer.plan(cluster, host, std::mem::take(&mut self.unplanned));
         outcome.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         report.planned(&outcome);

@@ -17,7 +17,7 @@ const STEPS: usize = 3;
 /// A backend that is idle for five minutes is forgotten.
 const IDLE_STEPS: u8 = 60;
 /// Further backends count only toward their Service.
-const MOST_BACKENDS: usize = 10_000;
+const MOST_BACKENDS: usize = 5000;
 
 #[derive(Default)]
 pub(super) struct Tally {

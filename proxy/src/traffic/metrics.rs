@@ -10,7 +10,7 @@ use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::gauge::ConstGauge;
 
 use super::ledger::Series;
-use super::{Figures, LEDGER, lock};
+use super::{Figures, LEDGER, lock, names};
 use crate::metrics;
 
 /// The `service` of the sum beyond the limit. No Service can have this name.
@@ -78,7 +78,7 @@ impl Collector for LedgerCollector {
 }
 
 fn encode(encoder: &mut DescriptorEncoder<'_>, prefix: &str, all: &[&Series]) -> fmt::Result {
-    let labels = Vec::from_iter(all.iter().map(|series| labels(series)));
+    let labels = labels(all);
     for (name, help, kind, values) in METRICS {
         let name = format!("{prefix}_{name}");
         let mut metric = encoder.encode_descriptor(&name, help, None, kind)?;
@@ -97,11 +97,23 @@ fn encode(encoder: &mut DescriptorEncoder<'_>, prefix: &str, all: &[&Series]) ->
     Ok(())
 }
 
-fn labels(Series { service, backend, .. }: &Series) -> Vec<(&'static str, String)> {
-    let values =
-        service.as_ref().map_or(["", OTHERS, ""], |it| [&it.namespace, &it.name, &it.port]);
-    let names = ["namespace", "service", "port"].into_iter();
-    let mut labels = Vec::from_iter(names.zip(values.map(String::from)));
-    labels.extend(backend.map(|backend| ("backend", backend.to_string())));
+/// The series of one Service port come together.
+fn labels(all: &[&Series]) -> Vec<Vec<(&'static str, String)>> {
+    let mut labels = Vec::new();
+    for of_port in all.chunk_by(|a, b| a.service == b.service) {
+        let port = of_port[0].service.as_deref();
+        let values = port.map_or(["", OTHERS, ""], |it| [&it.namespace, &it.name, &it.port]);
+        let shared = || ["namespace", "service", "port"].into_iter().zip(values.map(String::from));
+        let names =
+            port.filter(|_| of_port[0].backend.is_some()).map(names::of).unwrap_or_default();
+        labels.extend(of_port.iter().map(|series| {
+            let own = series.backend.map(|backend| {
+                let name = names.get(&backend.address()).cloned().unwrap_or_default();
+                let [pod, node] = [name.pod, name.node].map(|it| it.unwrap_or_default().into());
+                [("backend", backend.to_string()), ("backend_pod", pod), ("backend_node", node)]
+            });
+            shared().chain(own.into_iter().flatten()).collect()
+        }));
+    }
     labels
 }

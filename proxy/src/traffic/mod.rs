@@ -12,11 +12,14 @@ mod directory;
 mod follow;
 mod ledger;
 mod metrics;
+mod names;
 mod observation;
 mod refused;
 mod sampling;
 mod socket;
 mod sysctls;
+#[cfg(test)]
+mod tests;
 mod tracker;
 
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
@@ -28,6 +31,7 @@ pub(crate) use self::counts::{
 use self::directory::Directory;
 pub(crate) use self::follow::{Follower, Outcome, OutcomeKind};
 use self::ledger::Ledger;
+pub(crate) use self::names::name_backends;
 pub(crate) use self::sysctls::prepare_node;
 pub(crate) use self::tracker::Tracker;
 use crate::plan::{Backend, Change, Frontend, Plan, ServicePortName};
