@@ -86,7 +86,8 @@ impl Options {
             Workload::Big if self.tiny => vec![150],
             Workload::Plain if self.tiny => vec![10, 20],
             Workload::Mix if self.tiny => vec![20],
-            Workload::Big => vec![5000],
+            Workload::Balanced if self.tiny => vec![60],
+            Workload::Big | Workload::Balanced => vec![5000],
             _ if self.full => vec![100, 300, 1000, 2500, 5000, 10_000],
             Workload::Plain => vec![100, 1000, 5000, 10_000],
             Workload::Mix => vec![1000, 10_000],
@@ -128,10 +129,10 @@ fn usual(step: Step, contender: Contender) -> Vec<Work> {
     use Mode::{Ebpf, Iptables, IptablesLegacy, Ipvs, Nftables};
     use Program::{Baseline, KubeProxy, Shunt};
     use Work::{Change, Connect, Idle, Restart, Rolling, Start};
-    use Workload::{Big, Mix, Plain};
+    use Workload::{Balanced, Big, Mix, Plain};
     match (step.workload, step.size, contender.program, contender.mode) {
         (Plain, 1000, _, Ipvs) => vec![Start, Change],
-        (_, _, _, Ipvs) => vec![],
+        (_, _, _, Ipvs) | (Balanced, _, KubeProxy, _) => vec![],
         (Plain, 1000, KubeProxy, Iptables) => vec![Start, Change, Connect],
         (Plain, 1000, _, _) => vec![Start, Change, Connect, Restart],
         (Plain, 100, _, _) | (Big, _, Shunt | Baseline, _) => vec![Start, Change],
@@ -139,7 +140,7 @@ fn usual(step: Step, contender: Contender) -> Vec<Work> {
         (Plain, 5000, Shunt | Baseline, _) => vec![Start, Change, Connect, Restart],
         (Plain, 10_000, _, Nftables | Ebpf) => vec![Start, Change, Connect, Rolling, Idle],
         (Plain, 10_000, _, Iptables | IptablesLegacy) => vec![Start, Change, Idle],
-        (Plain | Big, ..) => vec![Start, Change],
+        (Plain | Big | Balanced, ..) => vec![Start, Change],
         (Mix, ..) => vec![Start],
     }
 }
@@ -148,7 +149,9 @@ fn tiny(step: Step, contender: Contender) -> Vec<Work> {
     match (step.workload, step.size, contender.mode) {
         (Workload::Plain, 10, Mode::Nftables) => Work::value_variants().into(),
         (Workload::Plain, 20, _) if !contender.is_peer() => vec![Work::Start],
-        (Workload::Mix | Workload::Big, _, Mode::Nftables) if !contender.is_peer() => {
+        (Workload::Mix | Workload::Big | Workload::Balanced, _, Mode::Nftables)
+            if !contender.is_peer() =>
+        {
             vec![Work::Change]
         }
         _ => vec![],

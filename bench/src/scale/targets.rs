@@ -82,6 +82,22 @@ fn growth() -> Vec<Target> {
             });
         }
     }
+    let balanced = Step { workload: Workload::Balanced, size: 5000 };
+    for (name, measure) in [("Start", START), ("Memory", MEMORY)] {
+        add(
+            &format!("{name} at 5000 with a tenth annotated, against none"),
+            &ON_THIS_KERNEL,
+            &|mode| {
+                (
+                    measure.key(balanced, shunt(mode)),
+                    Goal::AtMostTimes(1.3, ours(measure, 5000, mode)),
+                )
+            },
+        );
+    }
+    add("A change to a Maglev Service of 100 backends, among 5000", &[Nftables, Ebpf], &|mode| {
+        (CHANGE.key(balanced, shunt(mode)), Goal::Under(0.02))
+    });
     add("Planning and compiling a change at 10000, against 100", &ON_THIS_KERNEL, &|mode| {
         let at = |size| ours(PLAN_CHANGE, size, mode);
         (at(10_000), Goal::AtMostTimes(1.5, at(100)))

@@ -130,7 +130,10 @@ impl<'a> Trial<'a> {
             let (endpoint, write) = self.conditions.cluster.replace_endpoint(&service);
             write.wait()?;
             let awaited = Awaited { service, endpoint, since };
-            times.push(self.until(measure::CHANGE, since, |trial| trial.has_arrived(&awaited))?);
+            let probes = service.probes_in_a_row();
+            times.push(
+                self.until(measure::CHANGE, since, |it| it.arrives_within(probes, &awaited))?,
+            );
             // What is left of this sync must not count towards the next change.
             self.settle_for(Duration::from_millis(5))?;
         }
@@ -283,6 +286,9 @@ impl<'a> Trial<'a> {
     fn changeable(&self, turn: usize) -> Service {
         const PRIME: usize = 7919;
         let all = self.conditions.cluster.services();
+        if all[0].takes_every_change() {
+            return all[0];
+        }
         let from_here = all[turn * PRIME % all.len()..].iter();
         from_here.copied().find(Service::shows_changes).unwrap_or(all[0])
     }

@@ -1,5 +1,6 @@
 //! The Services of a run, as the objects that a real cluster would hold.
 
+use std::iter::once;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use itertools::Itertools;
@@ -37,6 +38,9 @@ pub enum Workload {
     Mix,
     /// One Service, whose endpoints the size counts
     Big,
+    /// As plain, with a scheduler, a split or ejection on every tenth. Changes go to the first,
+    /// which has flow-hash and 100 endpoints
+    Balanced,
 }
 
 impl Workload {
@@ -46,6 +50,7 @@ impl Workload {
             Workload::Plain => "Services",
             Workload::Mix => "Mixed Services",
             Workload::Big => "Endpoints of one Service",
+            Workload::Balanced => "Services with a tenth annotated",
         }
     }
 
@@ -59,10 +64,17 @@ impl Workload {
             (Workload::Mix, 8 | 9) => Kind::Affinity,
             (Workload::Mix, 10) => Kind::InternalLocal,
             (Workload::Mix, 11..=13) => Kind::DualStack,
+            (Workload::Balanced, 5 | 15) => Kind::Annotated,
             _ => Kind::Plain,
         };
         match self {
             Workload::Big => vec![Service { number: 0, kind: Kind::Big, endpoints: size }],
+            Workload::Balanced => {
+                let maglev = Service { number: 0, kind: Kind::Maglev, endpoints: 100 };
+                let others =
+                    (1..size).map(|n| Service { number: n, kind: kind(n), endpoints: ENDPOINTS });
+                once(maglev).chain(others).collect()
+            }
             _ => (0..size)
                 .map(|n| Service { number: n, kind: kind(n), endpoints: ENDPOINTS })
                 .collect(),
@@ -84,6 +96,9 @@ enum Kind {
     Affinity,
     InternalLocal,
     DualStack,
+    /// With each of our annotations by turns.
+    Annotated,
+    Maglev,
     /// A NodePort with external policy Local, so that an outside client finds its one local
     /// endpoint at once.
     Big,
@@ -111,6 +126,16 @@ impl Service {
     /// Whether a probe can find a replaced endpoint, which affinity for one would prevent.
     pub fn shows_changes(&self) -> bool {
         matches!(self.kind, Kind::Plain | Kind::Big)
+    }
+
+    /// Whether it takes all the changes of its workload.
+    pub fn takes_every_change(&self) -> bool {
+        self.kind == Kind::Maglev
+    }
+
+    /// The connections to make in a row, so that looking for a replaced endpoint adds little time.
+    pub fn probes_in_a_row(&self) -> usize {
+        if self.kind == Kind::Maglev { self.endpoints } else { 1 }
     }
 
     /// The node port at which to look for a replaced endpoint, if the cluster IP will not do.
@@ -148,7 +173,7 @@ impl Service {
             }
             Kind::Affinity => spec["sessionAffinity"] = json!("ClientIP"),
             Kind::InternalLocal => spec["internalTrafficPolicy"] = json!("Local"),
-            Kind::Plain | Kind::TcpAndUdp | Kind::DualStack => {}
+            Kind::Plain | Kind::TcpAndUdp | Kind::DualStack | Kind::Annotated | Kind::Maglev => {}
         }
         let labels =
             json!({ "app.kubernetes.io/name": name, "app.kubernetes.io/version": "1.4.2" });
@@ -158,8 +183,27 @@ impl Service {
         let applied =
             json!({ "kubectl.kubernetes.io/last-applied-configuration": object.to_string() });
         object["metadata"]["annotations"] = applied;
+        if let Some((key, value)) = self.annotation() {
+            object["metadata"]["annotations"][key] = json!(value);
+        }
         object["status"] = status;
         object
+    }
+
+    fn annotation(&self) -> Option<(&'static str, String)> {
+        let scheduler = |name: &str| ("shunt/scheduler", name.into());
+        Some(match (self.kind, self.number / 10 % 6) {
+            (Kind::Maglev, _) | (Kind::Annotated, 0) => scheduler("flow-hash"),
+            (Kind::Annotated, 1) => scheduler("source-hash"),
+            (Kind::Annotated, 2) => scheduler("round-robin"),
+            (Kind::Annotated, 3) => scheduler("least-connections"),
+            (Kind::Annotated, 4) => {
+                let canary = Service { number: self.number - NAMESPACES, ..*self };
+                ("shunt/split", format!("{}=90,{}=10", self.name(), canary.name()))
+            }
+            (Kind::Annotated, _) => ("shunt/eject", "true".into()),
+            _ => return None,
+        })
     }
 
     pub fn slices(&self) -> Vec<Value> {
