@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use serde_json::Value;
-use shunt_lab::{Lab, Mode, Scenario, Service, Source, eventually, scenario};
+use shunt_lab::{Family, Lab, Mode, Scenario, Service, Source, eventually, scenario};
 
 use crate::commands::shunt;
 
@@ -20,7 +20,7 @@ pub fn all() -> Vec<Scenario> {
             .modes(&[Mode::Iptables])
             .flags(&["--ipvs-scheduler=rr"]),
     ];
-    scenarios.map(Scenario::shunt_only).into()
+    scenarios.map(|scenario| scenario.family(Family::V4).shunt_only()).into()
 }
 
 /// The notes of the Events that `kubectl describe` shows for the Service.

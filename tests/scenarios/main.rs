@@ -1,6 +1,7 @@
 //! Every scenario. Each file covers one topic and lists its own in `all`.
 
 mod affinity;
+mod annotations;
 mod api_server;
 mod bad_input;
 mod chart;
@@ -47,6 +48,7 @@ mod refusals;
 mod sctp;
 mod servers;
 mod shipping;
+mod splits;
 mod start_and_stop;
 mod take_over;
 mod traffic_metrics;
@@ -60,6 +62,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
 fn all() -> Vec<shunt_lab::Scenario> {
     let mut scenarios = Vec::new();
     scenarios.extend(affinity::all());
+    scenarios.extend(annotations::all());
     scenarios.extend(api_server::all());
     scenarios.extend(bad_input::all());
     scenarios.extend(chart::all());
@@ -101,6 +104,7 @@ fn all() -> Vec<shunt_lab::Scenario> {
     scenarios.extend(nftables_nodes::all());
     scenarios.extend(node_port::all());
     scenarios.extend(packets::all());
+    scenarios.extend(splits::all());
     scenarios.extend(start_and_stop::all());
     scenarios.extend(command_line::all());
     scenarios.extend(config_file::all());

@@ -70,6 +70,10 @@ fn tour(lab: &Lab, examples: &[Value]) -> Result<()> {
     show("web, node port", &node_port, &[&lab.a1, &lab.b1])?;
     show("shop, policy Local", &lab.outside.tcp("198.18.0.43:80".parse()?), &[&lab.a2])?;
     show("dns", &dns, &[&lab.b1])?;
+    show("workers, by turns", &lab.pod.tcp("10.96.0.70:80".parse()?), &[&lab.a1, &lab.a2])?;
+    let split = lab.pod.tcp("10.96.0.90:80".parse()?).sample(100)?;
+    let counts = split.counts().into_iter().map(|(pod, count)| format!("{pod} answered {count}"));
+    println!("  {:20}{}", "api, split 95 to 5", counts.format("; "));
     let (mut resolver, _) = dns.open_warm()?;
 
     println!("\nAfter b2 has replaced b1 in the EndpointSlices:");
