@@ -62,6 +62,8 @@ pub(crate) struct Planner {
     /// What a Service gets that asks for nothing.
     pub(super) balancing: Balancing,
     has_planned: bool,
+    /// To plan as kube-proxy does.
+    pub(crate) ignores_splits: bool,
     pub(super) node_context: NodeContext,
     plan: Plan,
     counts: PlanCounts,
@@ -174,7 +176,10 @@ impl Planner {
         Some(ServiceView {
             key,
             service: cluster.service(key)?,
-            backings: cluster.backings(key),
+            backings: match self.ignores_splits {
+                true => vec![cluster.own_backing(key)],
+                false => cluster.backings(key),
+            },
             node_context: &self.node_context,
             default_balancing: self.balancing,
             capabilities: &self.capabilities,

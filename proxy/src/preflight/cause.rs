@@ -17,6 +17,7 @@ pub(crate) enum Cause {
     LocalPolicyInIpvsMode,
     NoEndpoints,
     SharedFrontend,
+    Split,
 }
 
 impl Cause {
@@ -56,6 +57,9 @@ impl Cause {
             }
             Cause::SharedFrontend => {
                 "Several Services claim one address and port. shunt gives it to the oldest".into()
+            }
+            Cause::Split => {
+                "kube-proxy ignores the annotation shunt/split, and shunt follows it".into()
             }
         }
     }

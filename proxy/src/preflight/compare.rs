@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::mem::discriminant;
 use std::net::{IpAddr, Ipv4Addr};
 
 use itertools::{Itertools, iproduct};
@@ -140,6 +141,10 @@ impl<'a> Comparison<'a> {
         let family = connection.planned.family();
         let has_pod_match =
             |plan: &Plan| plan.families.get(&family).is_some_and(|it| it.pods.is_some());
+        let backends = |plan: &Plan| {
+            let route = plan.routes.get(&connection.planned)?;
+            Some(route.action_for(connection.client(plan)).sorted_backends())
+        };
         if planned == new {
             let route = self.before.routes.get(&connection.planned);
             match (self.mode, route.map(|route| &route.action)) {
@@ -158,6 +163,10 @@ impl<'a> Comparison<'a> {
             || has_pod_match(self.before) != has_pod_match(self.after)
         {
             Cause::PodDetection
+        } else if backends(self.before) != backends(self.after)
+            || discriminant(planned) != discriminant(new)
+        {
+            Cause::Split
         } else {
             Cause::MasqueradeAll
         }

@@ -46,7 +46,9 @@ impl CurrentProxy {
 
     /// Every frontend that `next` would treat differently, sorted by cause.
     pub(crate) fn changes(&self, next: &Explainer<'_>) -> Vec<VerdictChange> {
-        let planner = plan_all(self.policy.clone(), self.mode, next.cluster, next.host);
+        let mut planner = Planner::new(self.policy.clone(), dataplane::capabilities(self.mode));
+        planner.ignores_splits = self.program == Program::KubeProxy;
+        plan_all(&mut planner, next.cluster, next.host);
         compare::changes(self, planner.plan(), next)
     }
 }
@@ -67,12 +69,11 @@ pub(crate) fn changes(
     cluster: &Cluster,
     host: &NodeNetwork,
 ) -> Vec<VerdictChange> {
-    let planner = plan_all(next.policy.clone(), next.mode, cluster, host);
+    let mut planner = Planner::new(next.policy.clone(), dataplane::capabilities(next.mode));
+    plan_all(&mut planner, cluster, host);
     current.changes(&Explainer { cluster, planner: &planner, host })
 }
 
-fn plan_all(policy: Policy, mode: Mode, cluster: &Cluster, host: &NodeNetwork) -> Planner {
-    let mut planner = Planner::new(policy, dataplane::capabilities(mode));
+fn plan_all(planner: &mut Planner, cluster: &Cluster, host: &NodeNetwork) {
     planner.update(cluster, host, cluster.services().map(|(key, _)| key.clone()).collect());
-    planner
 }

@@ -61,3 +61,15 @@ fn a_shared_frontend_is_listed_only_when_leaving_kube_proxy() {
     assert_eq!(changes.iter().map(|it| it.0).dedup().collect_vec(), [Cause::SharedFrontend]);
     assert!(changes.iter().all(|(_, text)| text.contains("10.200.0.1:80")), "{changes:?}");
 }
+
+#[test]
+fn a_split_is_listed_only_when_leaving_kube_proxy() {
+    let split = "{kind: Service, metadata: {name: www, annotations: {shunt/split: web=1}},
+        spec: {clusterIP: 10.96.0.2, ports: [{port: 80}]}}";
+    let objects = format!("{WEB}---\n{split}");
+    let from = |program| listed(program, Policy::default(), Policy::default(), &objects);
+    assert_eq!(from(Program::Shunt), []);
+    let change = "default/www at 10.96.0.2:80/tcp, for pod, node, outside: rejected -> \
+                  forwarded to 10.244.1.5:8080";
+    assert_eq!(from(Program::KubeProxy), [(Cause::Split, change.into())]);
+}

@@ -77,7 +77,7 @@ impl Cluster {
     pub(crate) fn backings<'a>(&'a self, key: &'a ObjectKey) -> Vec<Backing<'a>> {
         let split = self.service(key).map_or(&[][..], Service::split);
         if split.is_empty() {
-            return vec![Backing { service: &key.name, share: 1, slices: self.slices_of(key) }];
+            return vec![self.own_backing(key)];
         }
         let backings = split.iter().filter(|it| it.share > 0).filter_map(|it| {
             let named = key.sibling(&it.service);
@@ -85,6 +85,10 @@ impl Cluster {
             Some(Backing { service: &it.service, share: it.share, slices: self.slices_of(&named) })
         });
         backings.collect()
+    }
+
+    pub(crate) fn own_backing<'a>(&'a self, key: &'a ObjectKey) -> Backing<'a> {
+        Backing { service: &key.name, share: 1, slices: self.slices_of(key) }
     }
 
     /// The slices of all [`Cluster::backings`].
