@@ -198,6 +198,9 @@ fn probes_and_monitoring_follow_the_config(lab: &Lab) -> Result<()> {
     ensure!(config(&release)?["metricsBindAddress"] == served);
 
     let file = |name| std::fs::read_to_string(format!("{CHART}/files/{name}"));
+    ensure!(
+        release.of_kind("PodMonitor")?["spec"]["podMetricsEndpoints"][0]["honorLabels"] == true
+    );
     let alerts: Value = serde_saphyr::from_str(&file("alerts.yaml")?)?;
     ensure!(release.of_kind("PrometheusRule")?["spec"] == alerts);
     let dashboard = named(&release, "ConfigMap", "shunt-dashboard")?;

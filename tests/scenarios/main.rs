@@ -37,6 +37,7 @@ mod manifests;
 mod masquerade;
 mod metrics;
 mod mirrors;
+mod monitoring;
 mod nat_order;
 mod neighbours;
 mod nftables_nodes;
@@ -109,6 +110,7 @@ fn all() -> Vec<shunt_lab::Scenario> {
     scenarios.extend(command_line::all());
     scenarios.extend(config_file::all());
     scenarios.extend(metrics::all());
+    scenarios.extend(monitoring::all());
     scenarios.extend(refusals::all());
     scenarios.extend(servers::all());
     scenarios.extend(shipping::all());

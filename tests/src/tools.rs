@@ -40,6 +40,11 @@ pub fn node_packages() -> Result<PathBuf> {
     Ok(cache()?.join("node-1"))
 }
 
+/// Where Prometheus and promtool are unpacked, as if it were `/`.
+pub fn prometheus_packages() -> Result<PathBuf> {
+    Ok(cache()?.join("prometheus-1"))
+}
+
 /// Where the packages of nft 0.9.8 are unpacked.
 pub fn old_nft() -> Result<PathBuf> {
     Ok(cache()?.join("nft-0.9.8"))
@@ -52,6 +57,7 @@ pub fn find(program: &str) -> Result<PathBuf> {
         .chain(env::var_os("KUBEBUILDER_ASSETS").map(PathBuf::from))
         .chain(cache().map(|cache| cache.join("kubernetes/bin")))
         .chain(cache().map(|cache| cache.join("helm/bin")))
+        .chain(prometheus_packages().map(|root| root.join("usr/bin")))
         .map(|folder| folder.join(program))
         .find(|path| path.is_file())
         .with_context(|| format!("{program} is not installed; `cargo xtask setup` installs it"))

@@ -59,6 +59,20 @@ mod tests {
     }
 
     #[test]
+    fn each_alert_fires_when_it_should_and_no_sooner() -> Result<()> {
+        let sh = workspace()?;
+        let (rules, cases) = ("charts/shunt/files/alerts.yaml", "tests/alerts.yaml");
+        for line in sh.read_file(rules)?.lines() {
+            if let Some(name) = line.trim().strip_prefix("- alert: ") {
+                assert!(sh.read_file(cases)?.contains(name), "{cases} has no case for {name}");
+            }
+        }
+        setup::prometheus(&sh)?;
+        let promtool = crate::tools::find("promtool")?;
+        Ok(cmd!(sh, "{promtool} test rules {cases}").run()?)
+    }
+
+    #[test]
     fn the_chart_and_deploy_have_the_workspaces_version() -> Result<()> {
         let sh = workspace()?;
         for (path, field) in [

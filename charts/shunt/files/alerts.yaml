@@ -61,3 +61,43 @@ groups:
         annotations:
           summary: "The {{ $labels.layer }} layer is off on {{ $labels.instance }}"
           description: Traffic takes the nftables path. The log says what the node lacks.
+  - name: shunt-traffic
+    rules:
+      - alert: ShuntServiceFails
+        expr: >-
+          (sum by (namespace, service, port, reason)
+          (rate(shunt_service_failed_connections_total{reason!="policy"}[5m])) > 0.1)
+          / ignoring (reason) group_left()
+          sum by (namespace, service, port) (rate(shunt_service_connections_total[5m])) > 0.05
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of the connections to
+            {{ $labels.namespace }}/{{ $labels.service }} fail: {{ $labels.reason }}
+          description: On a client's node, `shunt explain` says why, and names the backends.
+      - alert: ShuntPolicyDropsClients
+        expr: >-
+          (sum by (namespace, service, port)
+          (rate(shunt_service_failed_connections_total{reason="policy"}[5m])) > 0.1)
+          / sum by (namespace, service, port) (rate(shunt_service_connections_total[5m])) > 0.25
+        for: 15m
+        labels: { severity: info }
+        annotations:
+          summary: >-
+            Policy drops {{ $value | humanizePercentage }} of the connections to
+            {{ $labels.namespace }}/{{ $labels.service }}
+          description: On a node that drops, `shunt explain` says whether a source range or a Local policy does it.
+      - alert: ShuntConntrackNearlyFull
+        expr: shunt_conntrack_entries / (shunt_conntrack_entries_limit > 0) >= 0.9
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "Conntrack is {{ $value | humanizePercentage }} full on {{ $labels.instance }}"
+          description: A full table drops new connections. Raise conntrack.maxPerCore.
+      - alert: ShuntMasqueradeOutOfPorts
+        expr: shunt_masquerade_exhausted == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "Masquerade on {{ $labels.instance }} has run out of ports toward {{ $labels.backend }}"
+          description: New connections to that backend are dropped. Add backends, or have clients reuse their connections.

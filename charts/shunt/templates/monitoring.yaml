@@ -14,6 +14,8 @@ spec:
   podMetricsEndpoints:
     - port: metrics
       interval: {{ .interval }}
+      # Or the pod's own `namespace` would take the place of each Service's.
+      honorLabels: true
       relabelings:
         # The alerts and the dashboard name a node by `instance`.
         - { action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: instance }

@@ -6,6 +6,7 @@ mod kubernetes;
 mod neighbours;
 mod nodes;
 mod old_nft;
+mod prometheus;
 mod released;
 mod unpack;
 
@@ -18,6 +19,7 @@ pub use self::ebpf::{bpf_linker, objcopy, rust_source};
 pub use self::helm::helm;
 pub use self::kubernetes::kubernetes;
 pub use self::nodes::real_nodes;
+pub use self::prometheus::prometheus;
 use crate::tools;
 
 /// What `cargo xtask test` needs.
@@ -29,6 +31,7 @@ pub fn everything(sh: &Shell) -> Result<()> {
     kubernetes::oldest_api_server(sh)?;
     neighbours::neighbours(sh)?;
     real_nodes(sh)?;
+    prometheus(sh)?;
     old_nft::old_nft(sh)?;
     released::released_shunt(sh)
 }
