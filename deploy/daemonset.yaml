@@ -79,6 +79,9 @@ spec:
             - { name: xtables-lock, mountPath: /run/xtables.lock }
             - { name: modules, mountPath: /lib/modules, readOnly: true }
             - { name: bpffs, mountPath: /sys/fs/bpf, mountPropagation: HostToContainer }
+            # For `shunt explain --probe` to find a pod's network.
+            - { name: netns, mountPath: /run/netns, readOnly: true, mountPropagation: HostToContainer }
+            - { name: cni-results, mountPath: /var/lib/cni/results, readOnly: true }
       volumes:
         - name: config
           configMap: { name: shunt }
@@ -90,3 +93,7 @@ spec:
           hostPath: { path: /lib/modules }
         - name: bpffs
           hostPath: { path: /sys/fs/bpf }
+        - name: netns
+          hostPath: { path: /run/netns, type: DirectoryOrCreate }
+        - name: cni-results
+          hostPath: { path: /var/lib/cni/results, type: DirectoryOrCreate }

@@ -24,6 +24,10 @@ config: {}
 # true:  it is in the ConfigMap `shunt`, and every node follows a change at once.
 liveConfig: false
 
+# Mount the node's /run/netns and /var/lib/cni/results, read-only, so that `shunt explain --probe`
+# can connect from a pod's network.
+probeFromPods: true
+
 kubeProxy:
   namespace: kube-system
   # The DaemonSet that a hook keeps off shunt's nodes. It need not exist. Empty: run no hook.

@@ -14,6 +14,7 @@ mod neighbours;
 mod net;
 mod plan;
 mod preflight;
+mod probe;
 mod refusals;
 mod serve;
 mod source;

@@ -45,6 +45,7 @@ fn bad_input_gets_one_line_that_names_the_cause() {
         ("explain 10.96.0.1:80 --from fd00::1", "not of one IP family"),
         ("explain 10.96.0.1:80 --from me", "'me' for '--from <IP>'"),
         ("explain 10.96.0.1:80 --protocol icmp", "is not TCP, UDP or SCTP"),
+        ("explain web --probe", "--probe runs on a node"),
         ("explain", "<TARGET>"),
         ("services -o xml", "possible values: text, json"),
         ("render --family 5", "is not IPv4 or IPv6"),

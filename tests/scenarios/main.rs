@@ -44,6 +44,7 @@ mod nftables_nodes;
 mod node_port;
 mod packets;
 mod preflight;
+mod probe;
 mod real_nodes;
 mod refusals;
 mod sctp;
@@ -95,6 +96,7 @@ fn all() -> Vec<shunt_lab::Scenario> {
     scenarios.extend(ipvs::all());
     scenarios.extend(ipvs_take_over::all());
     scenarios.extend(preflight::all());
+    scenarios.extend(probe::all());
     scenarios.extend(real_nodes::all());
     scenarios.extend(sctp::all());
     scenarios.extend(load_balancer::all());

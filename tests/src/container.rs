@@ -106,7 +106,10 @@ impl Pod {
             let source = volume.host_path.as_ref().map_or("config", |host| &host.path);
             match volume.host_path.as_ref().and_then(|host| host.type_.as_deref()) {
                 Some("FileOrCreate") => writeln!(script, "touch {source}")?,
-                Some("DirectoryOrCreate") => writeln!(script, "mkdir -p {source}")?,
+                // Only /run is the node's own.
+                Some("DirectoryOrCreate") if source.starts_with("/run/") => {
+                    writeln!(script, "mkdir -p {source}")?;
+                }
                 // A kernel without modules has no /lib/modules.
                 _ if volume.host_path.is_some() && !Path::new(source).exists() => continue,
                 _ => {}

@@ -94,6 +94,11 @@ spec:
           volumeMounts:
             - { name: config, mountPath: /etc/shunt, readOnly: true }
             {{- include "shunt.hostMounts" . | nindent 12 }}
+            {{- if .Values.probeFromPods }}
+            # For `shunt explain --probe` to find a pod's network.
+            - { name: netns, mountPath: /run/netns, readOnly: true, mountPropagation: HostToContainer }
+            - { name: cni-results, mountPath: /var/lib/cni/results, readOnly: true }
+            {{- end }}
       volumes:
         {{- if .Values.liveConfig }}
         - name: config
@@ -102,4 +107,10 @@ spec:
         {{- include "shunt.configVolume" . | nindent 8 }}
         {{- end }}
         {{- include "shunt.hostVolumes" . | nindent 8 }}
+        {{- if .Values.probeFromPods }}
+        - name: netns
+          hostPath: { path: /run/netns, type: DirectoryOrCreate }
+        - name: cni-results
+          hostPath: { path: /var/lib/cni/results, type: DirectoryOrCreate }
+        {{- end }}
 {{- end }}

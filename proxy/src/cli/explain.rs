@@ -9,17 +9,21 @@ use serde_json::{Value, json};
 
 use super::cluster_config::{self, ConfigOrigin};
 use super::output::{Output, table};
+use super::probe::{self, ProbeArgs};
 use super::target::TypedTarget;
 use crate::config::Flags;
 use crate::inspect::{Live, Query, Reply};
-use crate::net::Protocol;
+use crate::net::{Family, Protocol};
 use crate::plan::Client;
 use crate::plan::explain::{Answer, Explanation, Origin, Question, Target, Verdict};
+use crate::probe::Report;
 
 const EXAMPLES: &str = "\
 Examples:
   shunt explain web -n default
   shunt explain web.default.svc.cluster.local:80
+  shunt explain web --probe
+  shunt explain web -n shop --from-pod client-7
   shunt explain 10.96.0.10:53 --protocol udp
   shunt explain [2001:db8::7]:443 --from 2001:db8:1::9
   shunt explain default/web --kubeconfig ~/.kube/config --hostname-override node-1";
@@ -43,6 +47,8 @@ pub(super) struct ExplainArgs {
     #[arg(long)]
     protocol: Option<Protocol>,
     #[command(flatten)]
+    probe: ProbeArgs,
+    #[command(flatten)]
     output: Output,
 }
 
@@ -61,14 +67,16 @@ fn origin(text: &str) -> Result<Origin, &'static str> {
 }
 
 pub(super) fn run(options: &ExplainArgs, flags: &Flags) -> Result<bool> {
-    let ExplainArgs { target, namespace, from, protocol, output } = options;
+    let ExplainArgs { target, namespace, from, protocol, probe, output } = options;
     let target = target.resolve(namespace.as_deref())?;
-    if let (Some(to), Some(Origin::Address(from))) = (target.ip(), from)
-        && to.is_ipv4() != from.is_ipv4()
+    let (sender, prober) = probe.sender(*from, namespace.as_deref(), &target, flags)?.unzip();
+    let from = prober.or(*from);
+    if let (Some(to), Some(from)) = (target.ip(), from)
+        && !from.can_reach(Family::of(to))
     {
-        bail!("--from {from} and {to} are not of one IP family");
+        bail!("the client and {to} are not of one IP family");
     }
-    let question = Question { target, from: *from, protocol: *protocol };
+    let question = Question { target, from, protocol: *protocol };
     let query = Query::Explain(question.clone());
     let (reply, config) = match super::block_on(cluster_config::settings(flags))? {
         Some((settings, origin)) => {
@@ -79,7 +87,8 @@ pub(super) fn run(options: &ExplainArgs, flags: &Flags) -> Result<bool> {
     let Reply::Explained(explanation, live) = reply else {
         bail!("the running shunt answered another question");
     };
-    let report = ExplainOutput { options, question, config, explanation, live };
+    let probed = sender.map(|sender| Report::of(&sender, &explanation.answers)).transpose()?;
+    let report = ExplainOutput { options, question, config, explanation, live, probed };
     output.print(&report.json(), |out| report.write(out))?;
     Ok(report.is_healthy())
 }
@@ -90,12 +99,14 @@ struct ExplainOutput<'a> {
     config: Option<ConfigOrigin>,
     explanation: Explanation,
     live: Option<Live>,
+    probed: Option<Report>,
 }
 
 impl ExplainOutput<'_> {
     fn is_healthy(&self) -> bool {
         let answers = &self.explanation.answers;
         !answers.is_empty()
+            && self.probed.as_ref().is_none_or(|probed| probed.ok)
             && answers.iter().all(|answer| answer.verdict == Verdict::Forward && !answer.is_taken)
             && self.live.as_ref().is_none_or(|live| live.drift.is_empty())
     }
@@ -124,6 +135,7 @@ impl ExplainOutput<'_> {
                 json!({ "service": key.to_string(), "frontends": answers.collect_vec() })
             }
         };
+        report["probe"] = json!(self.probed);
         report["config"] = json!(self.config);
         report["notes"] = json!(self.explanation.notes);
         report["kernel"] = json!(self.live.as_ref().map(|Live { drift, .. }| {
@@ -133,6 +145,11 @@ impl ExplainOutput<'_> {
     }
 
     fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        self.write_plan(out)?;
+        self.probed.iter().try_for_each(|probed| probe::write(out, probed))
+    }
+
+    fn write_plan(&self, out: &mut dyn Write) -> io::Result<()> {
         let Explanation { answers, notes } = &self.explanation;
         match &self.question.target {
             _ if !answers.is_empty() => {}
@@ -185,9 +202,9 @@ impl ExplainOutput<'_> {
             Client::Node => "the node",
             Client::Outside => "outside",
         };
-        match self.options.from {
-            Some(Origin::Address(ip)) => row("client", &format!("{client} ({ip})"))?,
-            _ => row("client", client)?,
+        match self.question.from.and_then(|from| from.address(answer.planned.family())) {
+            Some(ip) => row("client", &format!("{client} ({ip})"))?,
+            None => row("client", client)?,
         }
         let verdict = json!(answer.verdict).as_str().unwrap_or_default().to_owned();
         row("verdict", &[verdict].iter().chain(&answer.reason).join(": "))?;

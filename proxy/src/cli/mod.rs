@@ -7,6 +7,7 @@ mod go_runner;
 mod logging;
 mod output;
 mod preflight;
+mod probe;
 mod proxy;
 mod render;
 mod service_name;

@@ -38,7 +38,8 @@ fn from_a_canary_to_the_uninstall(lab: &Lab) -> Result<()> {
             .step("roll the backends off node-a", |it| it.roll_backends(&[&cluster.nodes[1]]))?;
         workload.step("restart node-a", |workload| {
             workload.restart_node(0)?;
-            cluster.await_proxies([(SHUNT, first); 2])
+            cluster.await_proxies([(SHUNT, first); 2])?;
+            probe_from_each_client(cluster)
         })?;
         workload.step("change the mode", |_| {
             upgrade(cluster, &format!("config.mode={}", second.flag()))?;
@@ -56,6 +57,24 @@ fn from_a_canary_to_the_uninstall(lab: &Lab) -> Result<()> {
             cluster.await_proxies([KUBEADMS; 2])
         })
     })
+}
+
+/// shunt's own pod finds a pod's network by the pod's name.
+fn probe_from_each_client(cluster: &RealCluster) -> Result<()> {
+    let pods = cluster.pods("kube-system", "app.kubernetes.io/name=shunt")?;
+    ensure!(pods.len() == 2, "there are {} pods of shunt", pods.len());
+    for pod in pods {
+        let [name, node] = [&pod["metadata"]["name"], &pod["spec"]["nodeName"]]
+            .map(|text| text.as_str().unwrap_or_default());
+        let client = node.replace("node", "client");
+        let probe = format!("-n kube-system exec {name} -- shunt explain web --from-pod {client}");
+        let printed = cluster.await_that(|| cluster.kubectl(&probe))?;
+        // Two frontends and a backend, in two families and two protocols.
+        let named =
+            printed.lines().filter(|it| it.contains("answered by") && it.contains("pod web-"));
+        ensure!(named.count() == 12, "{printed}");
+    }
+    Ok(())
 }
 
 fn upgrade(cluster: &RealCluster, value: &str) -> Result<()> {

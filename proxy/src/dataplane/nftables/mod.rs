@@ -15,6 +15,7 @@ mod model;
 mod render;
 #[cfg(test)]
 mod tests;
+pub(crate) mod trace;
 mod wire;
 mod writer;
 

@@ -2,6 +2,7 @@
 //!
 //! A mode describes a table as [`Rules`], and a [`ChainWriter`] writes them to the kernel.
 
+mod counted;
 pub(crate) mod dnat;
 mod forward;
 pub(crate) mod key;
@@ -20,8 +21,9 @@ mod variant;
 mod words;
 mod writer;
 
+pub(crate) use counted::{CountedRule, counted_rules};
 pub(crate) use forward::FilterAccepts;
-pub(crate) use probe::{has_match, has_nft_table, nft_tables};
+pub(crate) use probe::{has_match, has_nft_table, legacy_tables, nft_tables};
 pub(crate) use rules::{Chain, Edit, IptablesTable, Jump, Rules, render};
 pub(crate) use tools::IptablesTools;
 pub(crate) use variant::Variant;

@@ -209,19 +209,25 @@ impl LegacyInfo {
     }
 }
 
+/// The names of the legacy tables that exist.
+pub(crate) fn legacy_tables(family: Family) -> Result<Vec<String>> {
+    let list = if family == Family::V4 { "ip_tables_names" } else { "ip6_tables_names" };
+    match std::fs::read_to_string(format!("/proc/thread-self/net/{list}")) {
+        Ok(names) => Ok(names.lines().map(String::from).collect()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        Err(error) => Err(error).with_context(|| format!("cannot read /proc/net/{list}")),
+    }
+}
+
 pub(super) fn legacy_info(family: Family, table: IptablesTable) -> Result<Option<LegacyInfo>> {
     const SO_GET_INFO: libc::c_int = 64;
-    let (list, domain, level) = match family {
-        Family::V4 => ("ip_tables_names", AddressFamily::Inet, libc::SOL_IP),
-        Family::V6 => ("ip6_tables_names", AddressFamily::Inet6, libc::SOL_IPV6),
+    let (domain, level) = match family {
+        Family::V4 => (AddressFamily::Inet, libc::SOL_IP),
+        Family::V6 => (AddressFamily::Inet6, libc::SOL_IPV6),
     };
     // Asking about a table creates it, so check the list of existing tables first.
-    match std::fs::read_to_string(format!("/proc/thread-self/net/{list}")) {
-        Ok(names) if names.lines().any(|name| name == table.name()) => {}
-        Err(error) if error.kind() != io::ErrorKind::NotFound => {
-            return Err(error).with_context(|| format!("cannot read /proc/net/{list}"));
-        }
-        _ => return Ok(None),
+    if !legacy_tables(family)?.iter().any(|name| name == table.name()) {
+        return Ok(None);
     }
     let socket = socket(domain, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
     let mut info = LegacyInfo::default();

@@ -114,7 +114,7 @@ fn holds_rules(variant: Variant) -> Result<bool> {
     Ok(false)
 }
 
-fn read_lines(command: &mut Command, mut visit: impl FnMut(&str)) -> Result<()> {
+pub(super) fn read_lines(command: &mut Command, mut visit: impl FnMut(&str)) -> Result<()> {
     let mut process = Process::start(command.stdin(Stdio::null()).stdout(Stdio::piped()))?;
     let read = process.child.stdout.take().map_or(Ok(()), |stdout| {
         let mut lines = BufReader::with_capacity(64 * 1024, stdout).split(b'\n');

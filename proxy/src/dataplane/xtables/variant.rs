@@ -22,7 +22,7 @@ impl Variant {
         }
     }
 
-    pub(super) fn program(self, family: Family) -> String {
+    pub(crate) fn program(self, family: Family) -> String {
         format!("{}-{self}", plain_program(family))
     }
 }

@@ -2,6 +2,7 @@
 //! every error is already queued and nothing needs to be waited for.
 
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_core::{
     NLM_F_DUMP_INTR, NLM_F_MULTIPART, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
@@ -43,6 +44,23 @@ impl Socket {
             reply: Vec::with_capacity(MAX_REPLY_BYTES),
             send_buffer_bytes: 64 * 1024,
         })
+    }
+
+    /// From now on it gets that multicast group's messages.
+    pub(crate) fn join_group(&self, group: u32) -> io::Result<()> {
+        self.socket.add_membership(group)
+    }
+
+    /// Hands `visit` the payload of each queued message. False if the queue has overflowed.
+    pub(crate) fn drain(&mut self, mut visit: impl FnMut(&[u8])) -> io::Result<bool> {
+        let mut is_whole = true;
+        loop {
+            match self.receive() {
+                Ok(true) => messages(&self.reply).flatten().for_each(|it| visit(it.payload())),
+                Ok(false) => return Ok(is_whole),
+                Err(error) => is_whole = !ignore_overrun(error)?,
+            }
+        }
     }
 
     /// Sends requests that need no answer, and returns those that were refused.
@@ -127,6 +145,12 @@ impl Socket {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
             Err(error) => Err(error),
         }
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }
 

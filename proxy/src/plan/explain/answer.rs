@@ -31,6 +31,8 @@ pub(crate) enum Verdict {
 pub(crate) struct Answer {
     #[serde(rename = "frontend")]
     pub planned: Frontend,
+    /// For a NodePort, one of the addresses at which it answers, if there is any.
+    pub reachable_at: Option<SocketAddr>,
     pub kind: FrontendKind,
     pub service: String,
     /// The Service that was asked about lost this frontend to `service`, which is older.
@@ -82,8 +84,7 @@ impl Explainer<'_> {
         let view = self.planner.view(self.cluster, claimants.next()?)?;
         let port = view.port_at(frontend)?;
         let client = self.client(from, frontend.family(), route.kind);
-        let source =
-            from.and_then(|from| if let Origin::Address(ip) = from { Some(ip) } else { None });
+        let source = from.and_then(|from| from.address(frontend.family()));
 
         let endpoints = view.endpoints(frontend.family(), port);
         let is_local = view.is_local(route, client);
@@ -114,6 +115,7 @@ impl Explainer<'_> {
             if forwards { route.action_for(client).sorted_backends() } else { [].into() };
         Some(Answer {
             planned: frontend,
+            reachable_at: self.reachable_at(frontend),
             kind: route.kind,
             service: route.service.to_string(),
             is_taken: false,
@@ -135,18 +137,29 @@ impl Explainer<'_> {
         })
     }
 
+    fn reachable_at(&self, frontend: Frontend) -> Option<SocketAddr> {
+        if !frontend.is_node_port() {
+            return Some(frontend.address());
+        }
+        let addresses = &self.planner.plan().families.get(&frontend.family())?.node_port_addresses;
+        let primary = self.cluster.node().primary_ips.iter().find(|ip| addresses.contains(ip));
+        Some(SocketAddr::new(*primary.or(addresses.first())?, frontend.port))
+    }
+
     /// Why a client that is a pod, or may be one, counts as an outside client.
     pub(super) fn why_not_a_pod(&self, from: Origin, family: Family) -> Option<String> {
         let is_in_pod_cidr = |ip| self.cluster.node().pod_cidrs.iter().any(|it| it.contains(&ip));
+        let is_pod = |ip: &_| matches!(from, Origin::Pod(_)) || is_in_pod_cidr(*ip);
         match (from, &self.planner.plan().families.get(&family)?.pods) {
-            (Origin::Kind(Client::Pod) | Origin::Address(_), None) => Some(format!(
+            (Origin::Kind(Client::Node | Client::Outside), _) => None,
+            (_, None) => Some(format!(
                 "a pod counts as an outside client, because the proxy's config has no {family} range of pods; see --cluster-cidr and --detect-local-mode"
             )),
-            (Origin::Address(ip), Some(PodMatch::Source(range))) if is_in_pod_cidr(ip) => {
-                Some(format!(
+            (_, Some(PodMatch::Source(range))) => from.address(family).filter(is_pod).map(|ip| {
+                format!(
                     "the pod {ip} counts as an outside client, because the proxy's range of pods is {range}"
-                ))
-            }
+                )
+            }),
             _ => None,
         }
     }
@@ -161,7 +174,10 @@ impl Explainer<'_> {
                 return Client::Outside;
             }
             Origin::Kind(client) => return client,
-            Origin::Address(ip) => ip,
+            Origin::Pod(_) if matches!(pods, Some(PodMatch::Link(_) | PodMatch::LinkPrefix(_))) => {
+                return Client::Pod;
+            }
+            from => from.address(family).unwrap_or(family.unspecified()),
         };
         let is_node = ip.is_loopback() || self.host.addresses.contains(&ip);
         let is_pod = pods.is_some_and(|pods| match pods {

@@ -31,6 +31,11 @@ pub(crate) struct Explanation {
 impl Explainer<'_> {
     pub(crate) fn explain(&self, question: &Question) -> Explanation {
         let mut explanation = self.explain_target(question);
+        if let Some(ip) = question.target.ip() {
+            for answer in &mut explanation.answers {
+                answer.reachable_at = Some((ip, answer.planned.port).into());
+            }
+        }
         let families = explanation.answers.iter().filter(|it| it.client == Client::Outside);
         let families = families.map(|answer| answer.planned.family()).unique();
         let notes = families.filter_map(|family| self.why_not_a_pod(question.from?, family));

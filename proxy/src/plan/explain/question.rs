@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use crate::net::Protocol;
+use crate::net::{Family, Protocol};
 use crate::plan::{Client, Frontend, NodeNetwork, Planner};
 use crate::state::{Cluster, ObjectKey};
 
@@ -33,6 +33,23 @@ impl Target {
 pub(crate) enum Origin {
     Address(IpAddr),
     Kind(Client),
+    /// A pod's address of each family, if it has one.
+    Pod([Option<IpAddr>; 2]),
+}
+
+impl Origin {
+    pub(crate) fn address(self, family: Family) -> Option<IpAddr> {
+        let addresses = match self {
+            Origin::Address(ip) => [Some(ip), None],
+            Origin::Kind(_) => [None; 2],
+            Origin::Pod(addresses) => addresses,
+        };
+        addresses.into_iter().flatten().find(|ip| family.holds(*ip))
+    }
+
+    pub(crate) fn can_reach(self, family: Family) -> bool {
+        matches!(self, Origin::Kind(_)) || self.address(family).is_some()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -48,7 +65,7 @@ impl Question {
     /// Whether the frontend is of the protocol and family that were asked for.
     pub(super) fn covers(&self, frontend: &Frontend) -> bool {
         self.protocol.is_none_or(|protocol| protocol == frontend.protocol)
-            && !matches!(self.from, Some(Origin::Address(ip)) if !frontend.family().holds(ip))
+            && self.from.is_none_or(|from| from.can_reach(frontend.family()))
     }
 }
 

@@ -13,6 +13,8 @@ pub(crate) struct Hook {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum HookPoint {
     Prerouting,
+    Input,
+    Forward,
     Output,
     Postrouting,
 }
@@ -41,14 +43,21 @@ impl Hook {
 }
 
 impl HookPoint {
-    pub(crate) const ALL: [HookPoint; 3] =
-        [HookPoint::Prerouting, HookPoint::Output, HookPoint::Postrouting];
+    pub(crate) const ALL: [HookPoint; 5] = [
+        HookPoint::Prerouting,
+        HookPoint::Input,
+        HookPoint::Forward,
+        HookPoint::Output,
+        HookPoint::Postrouting,
+    ];
     /// Where a destination can be translated.
     pub(crate) const DNAT: [HookPoint; 2] = [HookPoint::Prerouting, HookPoint::Output];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
             HookPoint::Prerouting => "prerouting",
+            HookPoint::Input => "input",
+            HookPoint::Forward => "forward",
             HookPoint::Output => "output",
             HookPoint::Postrouting => "postrouting",
         }
@@ -57,6 +66,8 @@ impl HookPoint {
     pub(crate) fn number(self) -> u32 {
         (match self {
             HookPoint::Prerouting => libc::NF_INET_PRE_ROUTING,
+            HookPoint::Input => libc::NF_INET_LOCAL_IN,
+            HookPoint::Forward => libc::NF_INET_FORWARD,
             HookPoint::Output => libc::NF_INET_LOCAL_OUT,
             HookPoint::Postrouting => libc::NF_INET_POST_ROUTING,
         }) as u32

@@ -15,7 +15,8 @@ use smol_str::SmolStr;
 use crate::net::Family;
 
 pub(super) use family::{address_length, keyword};
-pub(super) use hook::{Hook, HookPoint};
+pub(super) use hook::Hook;
+pub(crate) use hook::HookPoint;
 pub(super) use object::{Object, ObjectId, ObjectKind};
 pub(super) use rule::{Address, Expr, Fingerprint, Mark, Rule, Statement, Verdict};
 pub(super) use set::{Data, DataType, Element, Field, PackedFields, Set, SetShape};

@@ -36,6 +36,8 @@ pub(crate) enum Statement {
     /// Sends the packet to whoever listens to this log group.
     Log(u16),
     Use(Object),
+    /// Has every later chain report what it does with the packet.
+    Trace,
     ClearPriority,
     SetPriority(Expr),
     HasBit(Mark, u32),
@@ -99,6 +101,8 @@ pub(crate) enum Expr {
     Header(Address),
     /// As the packet had it on arrival.
     Original(Address),
+    SourcePort,
+    OriginalSourcePort,
     Masked(Address, IpAddr),
     Protocol,
     /// The destination port.
@@ -137,6 +141,8 @@ impl Expr {
         fmt::from_fn(move |f| match self {
             Expr::Header(address) => write!(f, "{ip} {address}"),
             Expr::Original(address) => write!(f, "ct original {ip} {address}"),
+            Expr::SourcePort => f.write_str("th sport"),
+            Expr::OriginalSourcePort => f.write_str("ct original proto-src"),
             Expr::Masked(address, mask) => write!(f, "{ip} {address} & {mask}"),
             Expr::Protocol => f.write_str("meta l4proto"),
             Expr::Port => f.write_str("th dport"),
@@ -182,6 +188,7 @@ impl Statement {
             Statement::OneIn(interval) => write!(f, "numgen random mod {interval} == 0"),
             Statement::Log(group) => write!(f, "log group {group}"),
             Statement::Use(object) => write!(f, "{object}"),
+            Statement::Trace => f.write_str("meta nftrace set 1"),
             Statement::ClearPriority => f.write_str("meta priority set none"),
             Statement::SetPriority(value) => write!(f, "meta priority set {}", value.text(family)),
             Statement::HasBit(mark, bit) => write!(f, "{mark} & {bit:#x} != 0"),

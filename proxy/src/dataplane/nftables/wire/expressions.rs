@@ -79,6 +79,7 @@ impl Program<'_, '_> {
             // GROUP
             Statement::Log(group) => self.emit("log", &[], |log| log.put(1, &group.to_be_bytes())),
             Statement::Use(object) => self.use_object(object),
+            Statement::Trace => self.trace(),
             Statement::ClearPriority => self.clear_priority(),
             Statement::SetPriority(value) => {
                 self.load(value, Register::FIRST);
@@ -159,6 +160,8 @@ impl Program<'_, '_> {
                 // Only the map knows the data's length, but nothing is ever placed after it.
                 return end;
             }
+            Expr::SourcePort => self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 2, to),
+            Expr::OriginalSourcePort => self.of_original(libc::NFT_CT_PROTO_SRC, to),
             Expr::Protocol => self.meta(libc::NFT_META_L4PROTO, to),
             Expr::Port => self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2, to),
             Expr::Random(modulus) => self.numgen(*modulus, 0, to),
@@ -225,6 +228,10 @@ impl Program<'_, '_> {
             (Family::V6, Address::Source) => libc::NFT_CT_SRC_IP6,
             (Family::V6, Address::Destination) => libc::NFT_CT_DST_IP6,
         };
+        self.of_original(key, to);
+    }
+
+    fn of_original(&mut self, key: i32, to: Register) {
         // DREG, KEY; DIRECTION
         self.emit("ct", &[(1, to.number()), (2, key as u32)], |more| more.put(3, &[0]));
     }
@@ -258,6 +265,13 @@ impl Program<'_, '_> {
             more.put(1, &u64::from(per_second).to_be_bytes());
             more.put(2, &1u64.to_be_bytes());
         });
+    }
+
+    fn trace(&mut self) {
+        // DREG; DATA
+        self.emit("immediate", &[(1, FIRST)], |more| more.value(2, &[1]));
+        // KEY, SREG
+        self.plain("meta", &[(2, libc::NFT_META_NFTRACE as u32), (3, FIRST)]);
     }
 
     fn clear_priority(&mut self) {

@@ -4,6 +4,7 @@ mod expressions;
 mod kube_proxy;
 mod replies;
 mod socket;
+mod trace;
 mod transaction;
 mod user_data;
 
@@ -12,6 +13,8 @@ use crate::net::Family;
 
 pub(crate) use kube_proxy::read_kube_proxy;
 pub(super) use socket::NftSocket;
+pub(crate) use trace::NftChain;
+pub(super) use trace::{NftRule, TraceMessage, TraceVerdict};
 pub(super) use transaction::Transaction;
 
 /// The first attribute of every request names the table.

@@ -195,7 +195,7 @@ impl NftSocket {
     }
 
     /// Reads the attributes of each reply into `start`, from the beginning if it must ask again.
-    fn fold<T: Clone>(
+    pub(super) fn fold<T: Clone>(
         &mut self,
         request: &Batch,
         start: T,

@@ -39,6 +39,15 @@ impl Transaction {
         self.batch.bytes().len()
     }
 
+    /// The kernel deletes such a table when the socket that commits it closes. Since Linux 5.12.
+    pub(crate) fn add_owned_table(&mut self, family: Family) {
+        const OWNER: u32 = 2;
+        let message = (libc::NFT_MSG_NEWTABLE, NLM_F_CREATE);
+        self.request(family, message, format_args!("add"), |request| {
+            request.number(super::TABLE_FLAGS, OWNER);
+        });
+    }
+
     pub(super) fn finish(mut self) -> (Batch, Vec<String>) {
         self.batch_marker(libc::NFNL_MSG_BATCH_END);
         (self.batch, self.purposes)
