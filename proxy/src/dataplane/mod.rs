@@ -6,6 +6,7 @@ pub(crate) mod iptables;
 pub(crate) mod ipvs;
 pub(crate) mod kube_proxy;
 pub(crate) mod leftovers;
+mod log_support;
 mod modes;
 pub(crate) mod nftables;
 pub(crate) mod xtables;

@@ -16,7 +16,7 @@ use crate::tools;
 const PROGRAMS: [&str; 6] = ["ip", "xtables-nft-multi", "ipvsadm", "ipset", "nft", "sh"];
 const EXTENSIONS: &str = "/usr/lib/x86_64-linux-gnu/xtables";
 const USUAL_EXTENSIONS: &str = "standard tcp udp set comment conntrack addrtype mark connmark \
-    statistic recent MARK CONNMARK REJECT MASQUERADE DNAT";
+    statistic recent limit MARK CONNMARK REJECT MASQUERADE DNAT NFLOG";
 
 /// Each file and each link on the way to it, by a path that has no link in it.
 pub(super) fn files(modprobe: &Path) -> Result<BTreeSet<PathBuf>> {

@@ -14,9 +14,8 @@ use anyhow::{Context, Result};
 
 use super::xtables::{
     self, ChainWriter, FilterAccepts, IptablesTable, IptablesTools, Variant, all_of, in_parallel,
-    refusal_log,
 };
-use super::{Dataplane, Drift};
+use super::{Dataplane, Drift, log_support};
 use crate::config::DataplaneSettings;
 use crate::kernel::sysctl;
 use crate::net::Family;
@@ -100,9 +99,7 @@ impl Dataplane for Iptables {
             ..Options::usual(&self.settings)
         };
         let written = all_of(in_parallel(&mut self.families, |it| it.reconcile(plan, options)));
-        if options.logs_refusals
-            && refusal_log::is_unsupported(&written, plan.families.keys().copied())
-        {
+        if options.logs_refusals && log_support::explains_failure(&written, plan) {
             self.settings.logs_refusals = false;
             return self.reconcile(plan);
         }

@@ -29,10 +29,8 @@ pub(crate) use self::render::render;
 pub(crate) use self::schedulers::CAPABILITIES;
 pub(crate) use self::state::LINK as SERVICE_LINK;
 use self::state::{BaseObject, State};
-use super::xtables::{
-    ChainWriter, FilterAccepts, IptablesTools, Variant, all_of, in_parallel, refusal_log,
-};
-use super::{Dataplane, Drift};
+use super::xtables::{ChainWriter, FilterAccepts, IptablesTools, Variant, all_of, in_parallel};
+use super::{Dataplane, Drift, log_support};
 use crate::config::DataplaneSettings;
 use crate::net::Family;
 use crate::plan::{Backend, Capabilities, Change, Frontend, Plan, Scheduler};
@@ -106,9 +104,7 @@ impl Dataplane for Ipvs {
                 writer.reconcile(&rules::tables(plan, settings, writer.family()))
             }))
         });
-        if self.settings.logs_refusals
-            && refusal_log::is_unsupported(&written, plan.families.keys().copied())
-        {
+        if self.settings.logs_refusals && log_support::explains_failure(&written, plan) {
             self.settings.logs_refusals = false;
             return self.reconcile(plan);
         }

@@ -39,6 +39,7 @@ pub(crate) use gate::{empty_kube_proxy_table, has_kube_proxy_rules};
 pub(crate) use layout::TABLE;
 pub(crate) use render::render;
 pub(crate) use wire::read_kube_proxy;
+pub(crate) use writer::cannot_log;
 
 pub(crate) const CAPABILITIES: Capabilities = Capabilities::RANDOM_SLOT;
 pub(crate) const KUBE_PROXY_TABLE: &str = "kube-proxy";

@@ -69,7 +69,7 @@ impl TableWriter {
 
     fn write_or_replace(&mut self, plan: &Plan) -> Result<()> {
         match self.write(plan, Keep::WhatIsRight) {
-            Err(error) if self.options.logs_refusals && self.cannot_log() => {
+            Err(error) if self.options.logs_refusals && cannot_log() => {
                 (self.options.logs_refusals, self.wanted.logs_refusals) = (false, false);
                 refusals::warn_of_no_logging(&error);
                 self.write_or_replace(plan)
@@ -86,19 +86,6 @@ impl TableWriter {
             }
             outcome => outcome,
         }
-    }
-
-    /// Tries such rules in a transaction that leaves nothing behind.
-    fn cannot_log(&mut self) -> bool {
-        let (mut trial, chain) =
-            (Transaction::on("shunt-trial"), refusal_chain(Reason::LocalPolicy));
-        for edit in
-            [Edit::AddTable, Edit::AddChain(&chain), Edit::AddRules(&chain), Edit::DeleteTable]
-        {
-            trial.push(Family::V4, edit);
-        }
-        let code = self.socket.commit(trial).err().as_ref().and_then(error_code);
-        matches!(code, Some(libc::ENOENT | libc::EOPNOTSUPP))
     }
 
     pub(super) fn apply(&mut self, change: &Change, plan: &Plan) -> Result<()> {
@@ -206,6 +193,17 @@ impl TableWriter {
             _ => Ok(Vec::new()),
         }
     }
+}
+
+/// Tries the rules that log a refusal, in a transaction that leaves nothing behind.
+pub(crate) fn cannot_log() -> bool {
+    let (mut trial, chain) = (Transaction::on("shunt-trial"), refusal_chain(Reason::LocalPolicy));
+    for edit in [Edit::AddTable, Edit::AddChain(&chain), Edit::AddRules(&chain), Edit::DeleteTable]
+    {
+        trial.push(Family::V4, edit);
+    }
+    let error = NftSocket::open().ok().and_then(|mut socket| socket.commit(trial).err());
+    matches!(error.as_ref().and_then(error_code), Some(libc::ENOENT | libc::EOPNOTSUPP))
 }
 
 fn needs_new_table(error: &anyhow::Error) -> bool {

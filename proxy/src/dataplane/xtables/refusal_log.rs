@@ -1,12 +1,11 @@
 //! The chains that log a refused connection for [`crate::refusals`], and then return.
 
-use anyhow::Result;
 use smol_str::{SmolStr, format_smolstr};
 
 use super::syntax::probability;
 use super::{Chain, probe};
 use crate::net::Family;
-use crate::refusals::{self, FULLY_LOGGED_PER_SECOND, Reason, SAMPLING_INTERVAL};
+use crate::refusals::{FULLY_LOGGED_PER_SECOND, Reason, SAMPLING_INTERVAL};
 
 /// Holds what the names of the chains start with.
 #[derive(Clone, Copy, Debug)]
@@ -39,19 +38,8 @@ impl RefusalLog {
     }
 }
 
-/// Whether the `outcome` of writing these chains is a failure that they explain. If so, it warns.
-pub(crate) fn is_unsupported(
-    outcome: &Result<()>,
-    families: impl IntoIterator<Item = Family>,
-) -> bool {
-    let Err(error) = outcome else { return false };
-    let can_log = |family| {
-        probe::has_target(family, "NFLOG")
-            && ["limit", "statistic"].into_iter().all(|name| probe::has_match(family, name))
-    };
-    let is_unsupported = !families.into_iter().all(can_log);
-    if is_unsupported {
-        refusals::warn_of_no_logging(error);
-    }
-    is_unsupported
+/// Whether the kernel has the matches and the target of these chains.
+pub(crate) fn has_extensions(family: Family) -> bool {
+    probe::has_target(family, "NFLOG")
+        && ["limit", "statistic"].into_iter().all(|name| probe::has_match(family, name))
 }

@@ -16,7 +16,15 @@ fn the_ignored_tests_pass_in_the_guest() {
     let guest = tests.ancestors().nth(2).unwrap().join("shunt-guest");
     assert!(guest.exists(), "build the guest's runner first: cargo build --workspace --bins");
     let module = module_path!().trim_start_matches("shunt::");
-    let output = Command::new(guest).arg(tests).args(["--ignored", module]).output().unwrap();
+    // One more test shares the boot. It needs a kernel that has not loaded `nfnetlink_log`.
+    let script = r#"
+        mkdir -p /run/modprobe.d
+        echo 'install nfnetlink_log /bin/false' > /run/modprobe.d/no-log.conf
+        "$0" --ignored dataplane::log_support
+        rm /run/modprobe.d/no-log.conf
+        "$0" --ignored "$1""#;
+    let output =
+        Command::new(guest).args(["sh", "-ec", script]).arg(tests).arg(module).output().unwrap();
     let report = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(output.status.success() && !report.contains("running 0 tests"), "{report}");
 }
