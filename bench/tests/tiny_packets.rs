@@ -35,6 +35,10 @@ fn a_tiny_run_measures_every_row_in_both_families() {
     let table = std::fs::read_to_string(output.path().join("results.md")).unwrap();
     assert!(table.contains("as fast (") && !table.contains("did not measure"), "{table}");
     assert_eq!(table.matches("against baseline ebpf").count(), 2 * 14, "{table}");
+    assert_eq!(table.matches("; against shunt ebpf, untracked").count(), 2 * 3, "{table}");
+    for wanted in ["10000 connections a second; CPU of shunt", "in use; Resident memory"] {
+        assert!(table.contains(wanted), "no {wanted:?} in {table}");
+    }
 
     let page = publish(output.path());
     for wanted in ["| Bulk TCP, NodePort ", "×", "Pod churn, 8 links", "kube-proxy.svg"] {

@@ -26,7 +26,11 @@ pub fn all() -> Vec<Scenario> {
             .flags(&["--traffic-series-limit=3", "--traffic-backend-series"])
             .fresh(),
         scenario!(one_flag_turns_it_off).unstarted(),
-        scenario!(a_heavy_load_is_sampled).flags(&["--traffic-sample-above=50"]).fresh(),
+        scenario!(a_heavy_load_is_sampled)
+            .flags(&["--traffic-sample-above=50"])
+            .fresh()
+            .costly()
+            .always_in(&[Mode::Nftables]),
         scenario!(lost_events_are_reported_and_made_up_for)
             .modes(&[Mode::Nftables])
             .family(Family::V4),

@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use self::Contender::{Baseline, Direct, Ebpf, KubeProxy, Nftables, Routing};
+use self::Contender::{
+    Baseline, Direct, Ebpf, EbpfUntracked, KubeProxy, Nftables, NftablesUntracked, Routing,
+};
 use crate::report::BASELINE;
 
 /// A speed of this ratio or more counts as no loss: it is within the noise of a run.
@@ -18,6 +20,9 @@ pub enum Contender {
     Direct,
     Nftables,
     Ebpf,
+    /// With `--track-traffic=false`, as is the next.
+    NftablesUntracked,
+    EbpfUntracked,
     /// Another build of shunt, in ebpf mode.
     Baseline,
 }
@@ -28,7 +33,16 @@ impl Contender {
     }
 
     pub fn has_fast_path(self) -> bool {
-        matches!(self, Ebpf | Baseline)
+        matches!(self, Ebpf | EbpfUntracked | Baseline)
+    }
+
+    /// The contender that differs from this one only in tracking its connections.
+    pub fn tracked(self) -> Option<Contender> {
+        match self {
+            NftablesUntracked => Some(Nftables),
+            EbpfUntracked => Some(Ebpf),
+            _ => None,
+        }
     }
 }
 
@@ -40,6 +54,8 @@ impl fmt::Display for Contender {
             Direct => "direct connect",
             Nftables => "shunt nftables",
             Ebpf => "shunt ebpf",
+            NftablesUntracked => "shunt nftables, untracked",
+            EbpfUntracked => "shunt ebpf, untracked",
             Baseline => return write!(f, "{BASELINE} ebpf"),
         })
     }
@@ -61,6 +77,8 @@ pub enum Load {
     Flows,
     /// Steady UDP flows, while pods come and go
     Churn,
+    /// Connections at a steady rate, and to many Services: what tracking them costs the process
+    Tracking,
 }
 
 impl Load {
@@ -75,7 +93,7 @@ impl Load {
             Load::Udp | Load::Flows | Load::Churn => "packet",
             Load::Exchange => "exchange",
             Load::Bulk => "64 KiB",
-            Load::Connection | Load::Connect => "connection",
+            Load::Connection | Load::Connect | Load::Tracking => "connection",
         }
     }
 }
@@ -115,19 +133,31 @@ impl Case {
         let contenders = &[Ebpf, Baseline, KubeProxy, Routing, Nftables];
         let case =
             |load, entry, backend, targets| Case { load, entry, backend, contenders, targets };
+        let with_untracked = |case| Case {
+            contenders: &[
+                Ebpf,
+                EbpfUntracked,
+                Baseline,
+                KubeProxy,
+                Routing,
+                Nftables,
+                NftablesUntracked,
+            ],
+            ..case
+        };
         let tcp = itertools::iproduct!(
             [Load::Exchange, Load::Bulk],
             [NodePort, ClusterIp],
             [Local, Remote]
         );
         let mut all = vec![
-            case(Load::Udp, NodePort, Local, LOCAL_UDP),
+            with_untracked(case(Load::Udp, NodePort, Local, LOCAL_UDP)),
             case(Load::Udp, NodePort, Remote, &[(KubeProxy, 1.15)]),
         ];
         all.extend(tcp.map(|(load, entry, to)| case(load, entry, to, &[(KubeProxy, 1.0)])));
         all.extend([
-            case(Load::Connection, NodePort, Local, &[(Nftables, AS_FAST)]),
-            case(Load::Connection, ClusterIp, Local, &[(Nftables, AS_FAST)]),
+            with_untracked(case(Load::Connection, NodePort, Local, &[(Nftables, AS_FAST)])),
+            with_untracked(case(Load::Connection, ClusterIp, Local, &[(Nftables, AS_FAST)])),
             Case {
                 contenders: &[Ebpf, Baseline, KubeProxy, Routing, Direct, Nftables],
                 ..case(Load::Connect, ClusterIp, Local, &[(Nftables, AS_FAST)])
@@ -157,7 +187,7 @@ impl fmt::Display for Case {
             Load::Exchange => "TCP exchange",
             Load::Bulk => "Bulk TCP",
             Load::Connection => "New connections",
-            Load::Connect => "Connect",
+            Load::Connect | Load::Tracking => "Connect",
         };
         let entry = match self.entry {
             Entry::NodePort => "NodePort",

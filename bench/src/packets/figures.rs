@@ -9,6 +9,9 @@ use super::measure::Samples;
 use crate::report::{BASELINE, Figure, Goal, Key, Report, Target, Unit};
 
 pub(super) const FAST_SHARE: &str = "On the fast path";
+/// The least share of their rates that connections and packets keep when they are tracked.
+const TRACKED_CONNECTIONS: f64 = 0.97;
+const TRACKED_PACKETS: f64 = 0.99;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Clock {
@@ -58,6 +61,14 @@ impl Row {
             work: format!("{}; against {other}", self.title()),
             subject: self.time(Contender::Ebpf, judged_by),
             goal: Goal::TimesAsFast(least, self.time(other, judged_by)),
+        }));
+        let least = if self.case.load.connects() { TRACKED_CONNECTIONS } else { TRACKED_PACKETS };
+        report.targets.extend(samples.rounds.keys().filter_map(|&untracked| {
+            Some(Target {
+                work: format!("{}; against {untracked}", self.title()),
+                subject: self.time(untracked.tracked()?, judged_by),
+                goal: Goal::TimesAsFast(least, self.time(untracked, judged_by)),
+            })
         }));
     }
 

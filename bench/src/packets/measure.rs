@@ -76,12 +76,12 @@ impl<'a> Runner<'a> {
             Load::Exchange => Driver::start(path, Exchanges::new),
             Load::Bulk => Driver::start(path, Bulk::new),
             Load::Connection => Driver::start(path, Connections::new),
-            Load::Connect => Driver::start(path, Connects::new),
+            Load::Connect | Load::Tracking => Driver::start(path, Connects::new),
         }?;
         let mut runner = Runner { testbed, load: case.load, driver, operations: 0 };
         runner.round(WARM_UP_ROUND)?;
         // Builds differ in how they count connections, so the baseline waits only for packets.
-        let is_counted = testbed.contender == Contender::Ebpf
+        let is_counted = matches!(testbed.contender, Contender::Ebpf | Contender::EbpfUntracked)
             || testbed.contender == Contender::Baseline && !case.load.connects();
         if is_counted {
             runner.settle(if case.load == Load::Flows { flows } else { 0 })?;

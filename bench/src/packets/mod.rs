@@ -8,6 +8,7 @@ mod measure;
 mod summary;
 mod tcp;
 mod testbed;
+mod tracking;
 mod udp;
 
 use std::path::PathBuf;
@@ -67,7 +68,7 @@ struct Size {
     /// Pod links on the node in the `churn` load
     #[arg(long, default_value_t = 250, value_parser = clap::value_parser!(u16).range(4..=2000))]
     links: u16,
-    /// How long the `churn` load is measured
+    /// How long the `churn` load is measured. `tracking` takes half as long for each rate
     #[arg(long, default_value_t = 10, value_parser = positive::<u64>())]
     churn_seconds: u64,
     /// Run the proxy on the remote pod's node too
@@ -120,6 +121,11 @@ pub fn run(options: &Options) -> Result<()> {
             report.save(output)?;
         }
     }
+    if options.runs_load(Load::Tracking) {
+        progress.say(tracking::TITLE);
+        tracking::measure(options, options.family.unwrap_or(Family::V4), &mut report)?;
+        report.save(output)?;
+    }
     println!("{}\n{}", report.figure_tables(), report.target_table());
     println!("JSON and tables are in {}", output.display());
     Ok(())
@@ -141,7 +147,8 @@ fn time_cases(
         let row = Row { case, family, size: *size };
         progress.say(format_args!("  {}", row.title()));
         match case.load {
-            Load::Connect => testbeds.iter().try_for_each(|it| it.add_services(size.services))?,
+            Load::Connect => (case.contenders.iter().filter_map(|&it| Testbed::of(it, &testbeds)))
+                .try_for_each(|it| it.add_services(size.services))?,
             Load::Flows => check_room(&testbeds[0], &case, size.flows)?,
             _ => {}
         }

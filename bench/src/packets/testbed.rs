@@ -34,7 +34,9 @@ impl Testbed {
     pub fn new(contender: Contender, family: Family, options: &Options) -> Result<Testbed> {
         let (program, mode, source) = match contender {
             Contender::KubeProxy => (Program::KubeProxy, Mode::Nftables, Source::Api),
-            Contender::Ebpf => (Program::Shunt, Mode::Ebpf, Source::Manifests),
+            Contender::Ebpf | Contender::EbpfUntracked => {
+                (Program::Shunt, Mode::Ebpf, Source::Manifests)
+            }
             Contender::Baseline => {
                 let path = options.baseline.clone().context("--baseline is not given")?;
                 (Program::At(path), Mode::Ebpf, Source::Manifests)
@@ -43,8 +45,9 @@ impl Testbed {
         };
         let nodes = 1 + usize::from(options.size.both_nodes);
         let proxies = if contender.has_proxy() { nodes } else { 0 };
-        let mut lab =
-            Lab::new(Setup { proxies, ..Setup::new(Launch::new(program, mode), source) })?;
+        let flag = contender.tracked().map(|_| "--track-traffic=false");
+        let launch = Launch::new(program, mode).flags(flag);
+        let mut lab = Lab::new(Setup { proxies, ..Setup::new(launch, source) })?;
         lab.family = family;
         for server in [&lab.a1, &lab.b1] {
             // The client reuses each source port within a second, so TIME_WAIT is turned off.
@@ -104,22 +107,20 @@ impl Testbed {
         TrafficPath { name, client: client.clone(), server: server.clone(), targets, listeners }
     }
 
+    /// One of the Services of `add_services`.
+    pub fn filler(&self, number: u16) -> Service {
+        Service::new(&format!("filler-{number}"), FIRST_FILLER + number, self.lab.family)
+            .ports(&[(Protocol::Tcp, 80, shunt_lab::Network::SERVER_PORT)])
+            .endpoints([&self.lab.a2])
+    }
+
     /// Gives shunt `count` more Services. kube-proxy would take minutes to load them, so it
     /// gets none, which can only favour it.
     pub fn add_services(&self, count: u16) -> Result<()> {
-        let Testbed {
-            lab,
-            contender: Contender::Nftables | Contender::Ebpf | Contender::Baseline,
-            ..
-        } = self
-        else {
+        if !self.contender.has_proxy() || self.contender == Contender::KubeProxy {
             return Ok(());
-        };
-        let filler = |n| {
-            Service::new(&format!("filler-{n}"), FIRST_FILLER + n, lab.family)
-                .ports(&[(Protocol::Tcp, 80, shunt_lab::Network::SERVER_PORT)])
-                .endpoints([&lab.a2])
-        };
+        }
+        let (lab, filler) = (&self.lab, |number| self.filler(number));
         let items = (0..count).flat_map(|n| filler(n).objects()).collect_vec();
         let draft = lab.folder().join("fillers.json");
         fs::write(

@@ -159,23 +159,27 @@ impl<'a> Session<'a> {
     fn round(&mut self) -> Result<()> {
         let follows_more = self.connections.take_requests();
         self.needs_dump |= follows_more && (self.is_sampled || !self.setup.traffic.is_on);
-        let has_updates = self.connections.followers.follow_any();
-        // The filter cannot tell which connections are followed.
-        let one_in = if has_updates { 1 } else { self.connections.one_in };
-        let interest = Interest { mark: self.setup.mark, one_in, has_updates };
-        self.socket.want(interest).context("cannot choose conntrack's events")?;
-
+        self.choose_events()?;
         self.drain()?;
         self.connections.followers.deliver();
         self.look_up()?;
         let now = Instant::now();
         if now >= self.reviewed + REVIEW_PERIOD {
             self.review(now);
+            self.choose_events()?;
         }
         if self.needs_dump && now >= self.earliest_dump && lock(&DIRECTORY).is_complete {
             self.dump(now)?;
         }
         Ok(())
+    }
+
+    fn choose_events(&mut self) -> Result<()> {
+        let has_updates = self.connections.followers.follow_any();
+        // The filter cannot tell which connections are followed.
+        let one_in = if has_updates { 1 } else { self.connections.one_in };
+        let interest = Interest { mark: self.setup.mark, one_in, has_updates };
+        self.socket.want(interest).context("cannot choose conntrack's events")
     }
 
     /// Finds the open connections that no event has told of.
