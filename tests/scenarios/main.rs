@@ -53,6 +53,8 @@ mod shipping;
 mod splits;
 mod start_and_stop;
 mod take_over;
+mod top;
+mod traffic_incidents;
 mod traffic_metrics;
 mod traffic_policy;
 mod upgrade;
@@ -117,6 +119,8 @@ fn all() -> Vec<shunt_lab::Scenario> {
     scenarios.extend(servers::all());
     scenarios.extend(shipping::all());
     scenarios.extend(take_over::all());
+    scenarios.extend(top::all());
+    scenarios.extend(traffic_incidents::all());
     scenarios.extend(traffic_metrics::all());
     scenarios.extend(traffic_policy::all());
     scenarios

@@ -16,6 +16,7 @@ mod proxy;
 pub mod real_cluster;
 pub mod runner;
 pub mod sandbox;
+mod terminal;
 pub mod tools;
 mod traffic;
 mod wait;
@@ -32,6 +33,7 @@ pub use lab::{Lab, Setup};
 pub use network::{AttachPoint, Direction, Host, Monitor, Network, SizeFilter, no_dad, subnet};
 pub use proxy::{Launch, Mode, Program, Proxy};
 pub use runner::Scenario;
+pub use terminal::Terminal;
 pub use traffic::{
     Answer, Answers, CROWD_PORT, End, Flow, Listener, Load, Outcome, Pair, Probe, Protocol,
     Response, Server, Tally, Traffic,

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::cluster_config::{self, ConfigOrigin};
 use super::output::{Output, table};
 use super::probe::{self, ProbeArgs};
+use super::recent_traffic::RecentTraffic;
 use super::target::TypedTarget;
 use crate::config::Flags;
 use crate::inspect::{Live, Query, Reply};
@@ -88,7 +89,10 @@ pub(super) fn run(options: &ExplainArgs, flags: &Flags) -> Result<bool> {
         bail!("the running shunt answered another question");
     };
     let probed = sender.map(|sender| Report::of(&sender, &explanation.answers)).transpose()?;
-    let report = ExplainOutput { options, question, config, explanation, live, probed };
+    let has_traffic = live.is_some() && !explanation.answers.is_empty();
+    let traffic = has_traffic.then(|| super::block_on(RecentTraffic::of(&explanation.answers)));
+    let traffic = traffic.transpose()?;
+    let report = ExplainOutput { options, question, config, explanation, live, probed, traffic };
     output.print(&report.json(), |out| report.write(out))?;
     Ok(report.is_healthy())
 }
@@ -100,6 +104,7 @@ struct ExplainOutput<'a> {
     explanation: Explanation,
     live: Option<Live>,
     probed: Option<Report>,
+    traffic: Option<RecentTraffic>,
 }
 
 impl ExplainOutput<'_> {
@@ -109,6 +114,7 @@ impl ExplainOutput<'_> {
             && self.probed.as_ref().is_none_or(|probed| probed.ok)
             && answers.iter().all(|answer| answer.verdict == Verdict::Forward && !answer.is_taken)
             && self.live.as_ref().is_none_or(|live| live.drift.is_empty())
+            && !self.traffic.iter().any(|it| it.is_failing(self.options.from.is_some()))
     }
 
     fn answers(&self) -> impl Iterator<Item = (&Answer, Option<&Vec<String>>)> {
@@ -137,6 +143,7 @@ impl ExplainOutput<'_> {
         };
         report["probe"] = json!(self.probed);
         report["config"] = json!(self.config);
+        report["traffic"] = json!(self.traffic);
         report["notes"] = json!(self.explanation.notes);
         report["kernel"] = json!(self.live.as_ref().map(|Live { drift, .. }| {
             json!({ "agrees": drift.is_empty(), "differences": drift.count, "examples": drift.examples })
@@ -172,6 +179,7 @@ impl ExplainOutput<'_> {
             writeln!(out, "{}{}", if index > 0 { "\n" } else { "" }, heading(answer))?;
             table(out, |out| self.write_answer(out, answer, layers))?;
         }
+        self.traffic.iter().try_for_each(|traffic| traffic.write(out))?;
         notes.iter().try_for_each(|note| writeln!(out, "Note: {note}"))?;
         self.config.iter().try_for_each(|config| writeln!(out, "{config}"))?;
         match self.live.as_ref().map(|live| &live.drift) {

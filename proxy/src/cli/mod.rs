@@ -1,6 +1,7 @@
 //! The command line. With no subcommand, shunt is the proxy.
 
 mod cluster_config;
+mod columns;
 mod doctor;
 mod explain;
 mod go_runner;
@@ -9,11 +10,14 @@ mod output;
 mod preflight;
 mod probe;
 mod proxy;
+mod recent_traffic;
 mod render;
 mod service_name;
 mod services;
 mod take_over;
 mod target;
+mod top;
+mod traffic;
 
 use std::process::ExitCode;
 
@@ -29,6 +33,7 @@ Examples:
   shunt --config /var/lib/kube-proxy/config.conf --hostname-override node-1
   shunt --kubeconfig admin.conf --proxy-mode ebpf --cluster-cidr 10.244.0.0/16
   shunt explain default/web
+  shunt top
   shunt doctor";
 
 /// The proxy's flags that a command's help lists. It takes the others too.
@@ -56,6 +61,7 @@ struct Cli {
 enum Command {
     Explain(explain::ExplainArgs),
     Services(services::ServicesArgs),
+    Top(top::TopArgs),
     Render(render::RenderArgs),
     Doctor(doctor::DoctorArgs),
     TakeOver(take_over::TakeOverArgs),
@@ -95,6 +101,7 @@ fn dispatch(Cli { command: chosen, flags }: Cli) -> Result<bool> {
         None => proxy::run(&flags),
         Some(Command::Explain(options)) => explain::run(&options, &flags),
         Some(Command::Services(options)) => services::run(&options, &flags),
+        Some(Command::Top(options)) => on_this_node(&flags).and_then(|()| top::run(&options)),
         Some(Command::Render(options)) => render::run(&options, &flags),
         Some(Command::Doctor(options)) => doctor::run(&options, &flags),
         Some(Command::TakeOver(options)) => take_over::run(&options, &flags),
@@ -111,7 +118,7 @@ fn dispatch(Cli { command: chosen, flags }: Cli) -> Result<bool> {
 fn command() -> clap::Command {
     let shared = Flags::augment_args(clap::Command::new("flags"));
     Cli::command().mut_args(|flag| flag.global(true)).mut_subcommands(|command| {
-        let takes_none = command.get_name() == "completions";
+        let takes_none = matches!(command.get_name(), "completions" | "top" | "flows");
         command.args(shared.get_arguments().map(|flag| {
             let is_listed = !takes_none && COMMAND_FLAGS.contains(&flag.get_id().as_str());
             flag.clone().global(true).hide(!is_listed).help_heading("Without a running shunt")
@@ -144,6 +151,14 @@ async fn ask_source(query: &Query, settings: &config::Settings) -> Result<Reply>
     let (reply, warnings) = inspect::from_source(query, settings).await?;
     warnings.iter().for_each(|warning| output::complain(format_args!("warning: {warning}")));
     Ok(reply)
+}
+
+/// For the commands that show traffic, which no other source knows.
+fn on_this_node(flags: &Flags) -> Result<()> {
+    let refusal =
+        "only a running shunt sees traffic; run this in its pod, and name no other source";
+    anyhow::ensure!(!names_a_source(flags), refusal);
+    Ok(())
 }
 
 fn names_a_source(flags: &Flags) -> bool {

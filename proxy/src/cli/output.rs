@@ -21,6 +21,10 @@ pub(super) struct Output {
 }
 
 impl Output {
+    pub(super) fn is_json(&self) -> bool {
+        matches!(self.format, Format::Json)
+    }
+
     pub(super) fn print(
         &self,
         json: &impl Serialize,

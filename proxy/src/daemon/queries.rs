@@ -7,13 +7,16 @@ use crate::inspect::{Query, Reply};
 use crate::plan::explain::why_unproxied;
 use crate::source::Api;
 
-/// The sync thread answers from the plan and the kernel. Calls to the API server are made here,
-/// so that they cannot delay a sync.
+/// The sync thread answers from the plan and the kernel. Calls to the API server and to the
+/// tracker are made here, so that they cannot delay a sync.
 pub(super) async fn answer(
     query: Query,
     sync_handle: &SyncHandle,
     api: Option<&Api>,
 ) -> Result<Reply> {
+    if let Query::Traffic(service) = &query {
+        return Ok(Reply::Traffic(crate::traffic::snapshot(service.as_ref())));
+    }
     let mut reply = sync_handle.ask(query.clone()).await?;
     match (&query, &mut reply, api) {
         (_, Reply::Status(status), Some(api)) => status.access = Some(api.access().await),

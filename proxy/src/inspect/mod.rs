@@ -10,10 +10,13 @@ use crate::conntrack::{PortShortage, recent_port_shortages};
 use crate::dataplane::{self, Dataplane, Drift};
 use crate::neighbours::Choices;
 use crate::net::Family;
-use crate::plan::explain::{Answer, Explainer, Explanation, Question, Row, Verdict};
+use crate::plan::explain::{
+    Answer, Explainer, Explanation, Question, Row, ServiceBackends, Verdict,
+};
 use crate::plan::{NodeNetwork, Plan, Planner};
 use crate::source::{Access, Source};
-use crate::state::Cluster;
+use crate::state::{Cluster, ObjectKey};
+use crate::traffic::{self, Snapshot};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Query {
@@ -25,6 +28,9 @@ pub(crate) enum Query {
         family: Option<Family>,
     },
     Status,
+    /// Of one Service and its backends, or of all that have traffic now.
+    Traffic(Option<ObjectKey>),
+    Backends(Vec<ObjectKey>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -33,6 +39,9 @@ pub(crate) enum Reply {
     Services(Vec<Row>),
     Rendered(Mode, String),
     Status(Status),
+    /// `None` while tracking is off.
+    Traffic(Option<Snapshot>),
+    Backends(Vec<Option<ServiceBackends>>),
 }
 
 /// What only the running shunt can add to an explanation.
@@ -108,6 +117,10 @@ pub(crate) fn answer(
             Reply::Explained(explanation, live)
         }
         Query::Services => Reply::Services(explainer.overview()),
+        Query::Traffic(service) => Reply::Traffic(traffic::snapshot(service.as_ref())),
+        Query::Backends(keys) => {
+            Reply::Backends(keys.iter().map(|key| explainer.backends(key)).collect())
+        }
         Query::Render { mode, family } => {
             let mode = mode.unwrap_or(settings.mode);
             Reply::Rendered(mode, dataplane::render(mode, plan, &settings.dataplane, *family))

@@ -78,6 +78,13 @@ pub(crate) struct Volume {
     pub packets: u64,
 }
 
+impl Figures {
+    /// It has an open connection, or has lately had traffic.
+    pub(crate) fn is_active(&self) -> bool {
+        self.open > 0 || self.recent != Counts::default()
+    }
+}
+
 impl Failure {
     pub(crate) const ALL: [Failure; 5] = [
         Failure::NoEndpoints,

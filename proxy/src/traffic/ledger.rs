@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use super::{BackendTraffic, Counts, Figures, ServiceTraffic, Snapshot, lock};
 use crate::config::TrafficSettings;
 use crate::plan::{Backend, ServicePortName};
+use crate::state::ObjectKey;
 
 /// The recent window is made of `STEPS - 1` whole steps, and the one under way.
 const STEP: Duration = Duration::from_secs(5);
@@ -151,12 +152,17 @@ impl Ledger {
         self.sampled.is_some_and(|time| time >= self.step_starts[0])
     }
 
-    pub(super) fn snapshot(&self) -> Snapshot {
-        let services = self.services.iter().sorted_unstable_by_key(|(name, _)| *name);
+    pub(super) fn snapshot(&self, only: Option<&ObjectKey>) -> Snapshot {
+        let only = only.map(|key| ServicePortName::new(&key.namespace, &key.name, &"".into()));
+        let services = self.services.iter().filter(|(port, rows)| match &only {
+            Some(only) => (&port.namespace, &port.name) == (&only.namespace, &only.name),
+            None => rows.own.figures().is_active(),
+        });
+        let services = services.sorted_unstable_by_key(|(name, _)| *name);
         let services = services.map(|(name, rows)| ServiceTraffic {
             service: ServicePortName::clone(name),
             figures: rows.own.figures(),
-            backends: (rows.backends.iter())
+            backends: (rows.backends.iter().filter(|_| only.is_some()))
                 .map(|(backend, row)| BackendTraffic { backend: *backend, figures: row.figures() })
                 .sorted_unstable_by_key(|it| it.backend)
                 .collect(),
@@ -234,7 +240,9 @@ mod tests {
                 now += STEP;
                 ledger.tend(now, |_| true);
             }
-            let services = ledger.snapshot().services.into_iter();
+            let key = |name: &str| ObjectKey { namespace: "default".into(), name: name.into() };
+            let services = ["idle", "used"].into_iter();
+            let services = services.flat_map(|name| ledger.snapshot(Some(&key(name))).services);
             services.map(|it| (it.figures.recent.connections, it.backends.len())).collect_vec()
         };
         assert_eq!(after(2), [(1, 1), (1, 1)]);

@@ -35,6 +35,7 @@ pub(crate) use self::names::name_backends;
 pub(crate) use self::sysctls::prepare_node;
 pub(crate) use self::tracker::Tracker;
 use crate::plan::{Backend, Change, Frontend, Plan, ServicePortName};
+use crate::state::ObjectKey;
 
 /// Apart from the ledger, so that a sync never waits for a scrape. Lock the ledger first.
 static DIRECTORY: LazyLock<Mutex<Directory>> = LazyLock::new(Mutex::default);
@@ -49,9 +50,10 @@ pub(crate) fn is_on() -> bool {
     lock(&LEDGER).is_some()
 }
 
-/// `None` while tracking is off.
-pub(crate) fn snapshot() -> Option<Snapshot> {
-    lock(&LEDGER).as_ref().map(Ledger::snapshot)
+/// Of `only` one Service with its backends, or else of all that are active, without theirs. `None`
+/// while tracking is off.
+pub(crate) fn snapshot(only: Option<&ObjectKey>) -> Option<Snapshot> {
+    lock(&LEDGER).as_ref().map(|ledger| ledger.snapshot(only))
 }
 
 /// Call before the rules change. Without a `change`, all of `plan` is read.
