@@ -47,6 +47,11 @@ fn bad_input_gets_one_line_that_names_the_cause() {
         ("explain 10.96.0.1:80 --protocol icmp", "is not TCP, UDP or SCTP"),
         ("explain web --probe", "--probe runs on a node"),
         ("explain", "<TARGET>"),
+        ("top", "only a running shunt sees traffic"),
+        ("top --sort size", "possible values: connections, open"),
+        ("flows --client web", "give an IP address"),
+        ("flows --limit 0", "0 is not in 1..=50000"),
+        ("flows --follow --slow", "cannot be used with"),
         ("services -o xml", "possible values: text, json"),
         ("render --family 5", "is not IPv4 or IPv6"),
         ("render --proxy-mode userspace", "\"userspace\" for --proxy-mode"),
@@ -153,7 +158,7 @@ fn rendering_is_stable_in_every_mode() {
 
 #[test]
 fn every_help_has_examples_and_completions_name_the_commands() {
-    let commands = ["explain", "services", "render", "doctor", "completions"];
+    let commands = ["explain", "services", "top", "flows", "render", "doctor", "completions"];
     for command in commands.iter().chain(&[""]) {
         let help = printed(&format!("{command} --help"));
         let (_, examples) = help.split_once("\nExample").unwrap_or_else(|| panic!("{help}"));

@@ -25,6 +25,7 @@ mod faults;
 mod firewalls;
 mod floods;
 mod flows;
+mod flows_command;
 mod forward;
 mod going_back;
 mod health_check;
@@ -88,6 +89,7 @@ fn all() -> Vec<shunt_lab::Scenario> {
     scenarios.extend(firewalls::all());
     scenarios.extend(floods::all());
     scenarios.extend(flows::all());
+    scenarios.extend(flows_command::all());
     scenarios.extend(idle_connections::all());
     scenarios.extend(mirrors::all());
     scenarios.extend(upgrade::all());

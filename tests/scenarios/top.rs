@@ -18,7 +18,9 @@ pub fn all() -> Vec<Scenario> {
     [
         scenario!(the_live_view_opens_sorts_fits_and_gives_the_terminal_back)
             .source(Source::Manifests),
-        scenario!(it_says_when_figures_are_sampled_or_missing).unstarted(),
+        scenario!(it_says_when_figures_are_sampled_or_missing)
+            .source(Source::Manifests)
+            .unstarted(),
         scenario!(the_picture_in_the_readme)
             .source(Source::Manifests)
             .family(Family::V4)
@@ -124,7 +126,7 @@ fn the_picture_in_the_readme(lab: &Lab) -> Result<()> {
         waiting.retain(|socket| socket.peer_addr().is_err());
         std::thread::sleep(Duration::from_millis(40));
     }
-    let (mut services, mut backends) = (top(lab, "", 100, 9)?, top(lab, "shop/checkout", 100, 10)?);
+    let (mut services, mut backends) = (top(lab, "", 100, 9)?, top(lab, "shop/checkout", 100, 11)?);
     services.shows(&["shop/postgres", "q quit"])?.press(&DOWN.repeat(2))?;
     services.shows(&["> shop/checkout", "refused"])?;
     backends.shows(&["(pod checkout-6d4b9-t9zhd on node-b) does not answer", "q quit"])?;

@@ -137,7 +137,7 @@ impl Terminal {
         Ok(format!("<svg xmlns=\"http://www.w3.org/2000/svg\" {size} {font}>\n{body}</svg>\n"))
     }
 
-    fn text(&mut self) -> Result<String> {
+    pub fn text(&mut self) -> Result<String> {
         let mut output = [0; 4096];
         while poll(&mut [PollFd::new(self.master.as_fd(), PollFlags::POLLIN)], 0u8)? > 0 {
             let length = self.master.read(&mut output)?;

@@ -24,9 +24,15 @@ pub struct Flow {
     pub spare_packets: u8,
     pub state: FlowState,
     pub meter: Meter,
-    /// Why the last witness failed.
+    /// The [`Decline`] that last kept it from a lease. Zero, a reason of picks, for none.
     pub declined: u8,
     pub padding: [u8; 7],
+}
+
+impl Flow {
+    pub fn declined(&self) -> Option<Decline> {
+        Decline::ALL.get(usize::from(self.declined)).copied().filter(|_| self.declined != 0)
+    }
 }
 
 /// What one direction has sent by the shortcut since it was admitted. A program that removes a

@@ -21,6 +21,7 @@ pub fn forward<I: Ip>(
     witness: &mut Witness,
 ) -> Result<Verdict, Decline> {
     if frame.ip.ttl() <= 1 {
+        flow.declined = Decline::TtlExpiring as u8;
         return Err(Decline::TtlExpiring);
     }
     if tuple.is_tcp() {
@@ -33,6 +34,7 @@ pub fn forward<I: Ip>(
         .and_then(|()| check_age(&shortcut.lease, flow, context.control, now));
     if let Err(reason) = leased {
         if let Err(reason) = witness.start(packet, frame, tuple, flow, context, now) {
+            flow.declined = reason as u8;
             context.count(reason);
         }
         return Err(reason);

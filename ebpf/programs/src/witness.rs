@@ -140,7 +140,10 @@ impl Witness {
         }
         match judged.and_then(|()| self.check_other_direction(context)) {
             Ok(()) => self.grant(flow),
-            Err(reason) => context.count(reason),
+            Err(reason) => {
+                flow.declined = reason as u8;
+                context.count(reason);
+            }
         }
     }
 
@@ -196,7 +199,7 @@ impl Witness {
         let is_young_udp =
             !self.tuple.is_tcp() && lease.granted.wrapping_sub(flow.admitted) < UDP_STREAM_AGE;
         flow.spare_packets = if is_young_udp { 0 } else { SPARE_PACKETS };
-        flow.slow_packets = 0;
+        (flow.slow_packets, flow.declined) = (0, 0);
         flow.shortcut.lease = *lease;
         flow.shortcut.seal = self.shortcut.seal_for(&self.tuple, &self.arrival);
     }

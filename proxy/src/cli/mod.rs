@@ -4,6 +4,7 @@ mod cluster_config;
 mod columns;
 mod doctor;
 mod explain;
+mod flows;
 mod go_runner;
 mod logging;
 mod output;
@@ -62,6 +63,7 @@ enum Command {
     Explain(explain::ExplainArgs),
     Services(services::ServicesArgs),
     Top(top::TopArgs),
+    Flows(flows::FlowsArgs),
     Render(render::RenderArgs),
     Doctor(doctor::DoctorArgs),
     TakeOver(take_over::TakeOverArgs),
@@ -102,6 +104,7 @@ fn dispatch(Cli { command: chosen, flags }: Cli) -> Result<bool> {
         Some(Command::Explain(options)) => explain::run(&options, &flags),
         Some(Command::Services(options)) => services::run(&options, &flags),
         Some(Command::Top(options)) => on_this_node(&flags).and_then(|()| top::run(&options)),
+        Some(Command::Flows(options)) => on_this_node(&flags).and_then(|()| flows::run(&options)),
         Some(Command::Render(options)) => render::run(&options, &flags),
         Some(Command::Doctor(options)) => doctor::run(&options, &flags),
         Some(Command::TakeOver(options)) => take_over::run(&options, &flags),

@@ -2,18 +2,23 @@
 
 pub(crate) mod control;
 
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Mode, Settings};
 use crate::conntrack::{PortShortage, recent_port_shortages};
+use crate::dataplane::ebpf::{FlowPath, flow_paths};
 use crate::dataplane::{self, Dataplane, Drift};
 use crate::neighbours::Choices;
 use crate::net::Family;
 use crate::plan::explain::{
     Answer, Explainer, Explanation, Question, Row, ServiceBackends, Verdict,
 };
-use crate::plan::{NodeNetwork, Plan, Planner};
+use crate::plan::{Frontend, NodeNetwork, Plan, Planner, ServicePortName};
 use crate::source::{Access, Source};
 use crate::state::{Cluster, ObjectKey};
 use crate::traffic::{self, Snapshot};
@@ -31,6 +36,9 @@ pub(crate) enum Query {
     /// Of one Service and its backends, or of all that have traffic now.
     Traffic(Option<ObjectKey>),
     Backends(Vec<ObjectKey>),
+    Frontends,
+    /// Each connection's client, and what it dialled.
+    FlowPaths(Vec<(SocketAddr, Frontend)>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -42,6 +50,20 @@ pub(crate) enum Reply {
     /// `None` while tracking is off.
     Traffic(Option<Snapshot>),
     Backends(Vec<Option<ServiceBackends>>),
+    Frontends(Frontends),
+    /// `None` while no fast path runs.
+    FlowPaths(Option<Vec<FlowPath>>),
+}
+
+/// What it takes to tell the Services' connections from the others in conntrack.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Frontends {
+    pub mode: Mode,
+    pub connection_mark: u32,
+    /// The node's own.
+    pub addresses: BTreeSet<IpAddr>,
+    /// In order.
+    pub services: Vec<(Frontend, Arc<ServicePortName>)>,
 }
 
 /// What only the running shunt can add to an explanation.
@@ -121,6 +143,13 @@ pub(crate) fn answer(
         Query::Backends(keys) => {
             Reply::Backends(keys.iter().map(|key| explainer.backends(key)).collect())
         }
+        Query::Frontends => Reply::Frontends(Frontends {
+            mode: settings.mode,
+            connection_mark: settings.dataplane.connection_mark,
+            addresses: explainer.host.addresses.clone(),
+            services: plan.routes.iter().map(|(at, route)| (*at, route.service.clone())).collect(),
+        }),
+        Query::FlowPaths(flows) => Reply::FlowPaths(flow_paths(flows)?),
         Query::Render { mode, family } => {
             let mode = mode.unwrap_or(settings.mode);
             Reply::Rendered(mode, dataplane::render(mode, plan, &settings.dataplane, *family))

@@ -21,7 +21,7 @@ const USUAL_PAUSE: Duration = Duration::from_secs(1);
 /// With more connections than this, the old ones are looked at less often.
 const LOOKS_A_SECOND: u32 = 2000;
 /// A SYN and its first retransmission have then gone unanswered.
-const PATIENCE: Duration = Duration::from_secs(2);
+pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 /// More connections than this are thinned to a sample, unless they are followed.
 const CROWD: usize = 50_000;
 /// No more are kept, followed or not.

@@ -9,6 +9,7 @@
 mod connections;
 mod counts;
 mod directory;
+mod flows;
 mod follow;
 mod ledger;
 mod metrics;
@@ -29,6 +30,7 @@ pub(crate) use self::counts::{
     BackendTraffic, Counts, Failure, Failures, Figures, ServiceTraffic, Snapshot, Volume,
 };
 use self::directory::Directory;
+pub(crate) use self::flows::{Flow, FlowState, FlowWatch, each_flow};
 pub(crate) use self::follow::{Follower, Outcome, OutcomeKind};
 use self::ledger::Ledger;
 pub(crate) use self::names::name_backends;

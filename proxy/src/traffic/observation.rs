@@ -16,6 +16,8 @@ const COUNTERS_ORIG: u16 = 9;
 const COUNTERS_REPLY: u16 = 10;
 const COUNTERS_PACKETS: u16 = 1;
 const COUNTERS_BYTES: u16 = 2;
+const TIMESTAMP: u16 = 20;
+const TIMESTAMP_START: u16 = 1;
 const IPS_SEEN_REPLY: u32 = 1 << 1;
 const IPS_ASSURED: u32 = 1 << 2;
 
@@ -58,6 +60,8 @@ pub(super) struct Observation {
     pub tcp_state: Option<u8>,
     /// Sent by the client, then received. Events lack them, but for a deletion.
     pub volumes: Option<[Volume; 2]>,
+    /// In nanoseconds since the epoch. Events lack it likewise.
+    pub started: Option<u64>,
 }
 
 impl Observation {
@@ -65,7 +69,7 @@ impl Observation {
     pub(super) fn read(kind: u16, flags: u16, payload: &[u8]) -> Option<Observation> {
         let (mut original, mut reply, mut id, mut tcp_state, mut sent, mut received) =
             (None, None, None, None, None, None);
-        let (mut status, mut mark, mut zone) = (0, 0, 0);
+        let (mut status, mut mark, mut zone, mut started) = (0, 0, 0, None);
         for (kind, value) in attributes(payload.get(4..)?) {
             let number = || value.try_into().ok().map(u32::from_be_bytes);
             match kind {
@@ -77,6 +81,7 @@ impl Observation {
                 ZONE => zone = u16::from_be_bytes(value.try_into().ok()?),
                 COUNTERS_ORIG => sent = volume(value),
                 COUNTERS_REPLY => received = volume(value),
+                TIMESTAMP => started = long_number(value, TIMESTAMP_START),
                 PROTOINFO => {
                     let tcp = attribute(value, PROTOINFO_TCP);
                     tcp_state = tcp.and_then(|tcp| attribute(tcp, PROTOINFO_TCP_STATE)?.first());
@@ -104,6 +109,7 @@ impl Observation {
             is_assured: status & IPS_ASSURED != 0,
             tcp_state: tcp_state.copied(),
             volumes: sent.zip(received).map(Into::into),
+            started,
         })
     }
 
@@ -130,7 +136,11 @@ impl Observation {
     }
 }
 
+fn long_number(attributes: &[u8], kind: u16) -> Option<u64> {
+    Some(u64::from_be_bytes(attribute(attributes, kind)?.try_into().ok()?))
+}
+
 fn volume(counters: &[u8]) -> Option<Volume> {
-    let read = |kind| Some(u64::from_be_bytes(attribute(counters, kind)?.try_into().ok()?));
+    let read = |kind| long_number(counters, kind);
     Some(Volume { packets: read(COUNTERS_PACKETS)?, bytes: read(COUNTERS_BYTES)? })
 }

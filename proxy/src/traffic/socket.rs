@@ -4,7 +4,7 @@ use std::io::{self, IoSliceMut};
 use std::os::fd::AsRawFd;
 
 use libc::{BPF_ABS, BPF_H, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_LDX};
-use netlink_packet_core::{NLM_F_DUMP, NLM_F_MULTIPART, NetlinkBuffer};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, NLM_F_MULTIPART, NetlinkBuffer};
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, MultiHeaders, recvmmsg, setsockopt, sockopt};
@@ -82,17 +82,7 @@ impl EventSocket {
 
     /// The replies are queued by the time this returns. A connection that is gone gets none.
     pub(super) fn look_up<'a>(&self, all: impl Iterator<Item = &'a Ends>) -> io::Result<()> {
-        let mut requests = Batch::default();
-        for Ends { client, frontend, zone, .. } in all {
-            let ends = [*client, frontend.address()];
-            requests.push(MSG_GET, 0, &header(frontend.family()), |request| {
-                ConntrackTuple { protocol: frontend.protocol, ends }.write(TUPLE_ORIG, request);
-                if *zone != 0 {
-                    request.put(ZONE, &zone.to_be_bytes());
-                }
-            });
-        }
-        self.socket.send(requests.bytes(), 0).map(drop)
+        self.socket.send(lookups(all, 0).bytes(), 0).map(drop)
     }
 
     pub(super) fn drain(&mut self, mut visit: impl FnMut(&Observation)) -> io::Result<Drained> {
@@ -117,6 +107,29 @@ impl EventSocket {
             }
         }
         Ok(if has_losses { Drained::WithLosses } else { Drained::Part })
+    }
+}
+
+fn lookups<'a>(all: impl Iterator<Item = &'a Ends>, flags: u16) -> Batch {
+    let mut requests = Batch::default();
+    for Ends { client, frontend, zone, .. } in all {
+        let ends = [*client, frontend.address()];
+        requests.push(MSG_GET, flags, &header(frontend.family()), |request| {
+            ConntrackTuple { protocol: frontend.protocol, ends }.write(TUPLE_ORIG, request);
+            if *zone != 0 {
+                request.put(ZONE, &zone.to_be_bytes());
+            }
+        });
+    }
+    requests
+}
+
+/// Looks one connection up, over a socket that gets no events.
+pub(super) fn find(socket: &mut Socket, ends: &Ends) -> io::Result<Option<Observation>> {
+    let (request, mut found) = (lookups([ends].into_iter(), NLM_F_ACK), None);
+    match socket.query(&request, |kind, payload| found = Observation::read(kind, 0, payload)) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => Ok(found),
     }
 }
 

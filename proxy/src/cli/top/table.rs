@@ -17,12 +17,12 @@ const BACKEND: [Column; 4] = [
     Column::text("BACKEND"),
     Column::text("POD").dispensable(2),
     Column::text("NODE").dispensable(6),
-    Column::text("PORT").dispensable(7),
+    Column::text("PORT").dispensable(8),
 ];
 const FIGURES: [Column; 6] = [
     Column::number("CONN/S"),
     Column::number("OPEN"),
-    Column::number("FAILED").dispensable(8),
+    Column::number("FAILED").dispensable(7),
     Column::number("FAIL%").dispensable(1),
     Column::number("BYTES/S").dispensable(3),
     Column::text("WHY").dispensable(5),

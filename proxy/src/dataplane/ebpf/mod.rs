@@ -22,6 +22,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use self::fast_path::FastPath;
+pub(crate) use self::flows::{FlowPath, flow_paths};
 use self::flows::{FlowTable, Timeouts};
 use self::maps::Controls;
 use self::metrics::Layer;

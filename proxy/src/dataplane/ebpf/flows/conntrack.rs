@@ -3,8 +3,9 @@
 use std::io;
 
 use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP};
-use shunt_maps::Tuple;
+use shunt_maps::{Decline, Tuple};
 
+use crate::config::Marks;
 use crate::dataplane::ebpf::maps::{address, socket_address};
 use crate::kernel::conntrack::{
     ConntrackEntry, ConntrackTuple, MSG_GET, MSG_UPDATE, PROTOINFO, PROTOINFO_TCP,
@@ -114,6 +115,19 @@ impl Conntrack {
 }
 
 impl Connection {
+    /// The conditions for admission that can be judged at any time, and not only after a packet.
+    pub(super) fn check_kind(&self, marks: Marks) -> Result<(), Decline> {
+        if self.mark & marks.connection == 0 {
+            Err(Decline::NotService)
+        } else if self.needs_every_packet {
+            Err(Decline::ConntrackHelper)
+        } else if self.original.is_tcp() && self.tcp_state != Some(state::ESTABLISHED) {
+            Err(Decline::NotEstablished)
+        } else {
+            Ok(())
+        }
+    }
+
     fn read(payload: &[u8]) -> Option<Connection> {
         let entry @ ConntrackEntry { original, reply, mark, attributes } =
             ConntrackEntry::read(payload)?;
@@ -156,7 +170,9 @@ fn request(kind: u16, tuple: &Tuple, more: impl FnOnce(&mut Attributes<'_>)) -> 
     batch
 }
 
-fn tuple(ConntrackTuple { protocol, ends: [source, destination] }: ConntrackTuple) -> Tuple {
+pub(super) fn tuple(
+    ConntrackTuple { protocol, ends: [source, destination] }: ConntrackTuple,
+) -> Tuple {
     Tuple {
         source: address(source.ip()),
         destination: address(destination.ip()),

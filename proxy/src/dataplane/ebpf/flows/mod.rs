@@ -2,11 +2,13 @@
 
 mod conntrack;
 mod meters;
+mod paths;
 mod repair;
 mod table;
 mod timeouts;
 
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -14,6 +16,8 @@ use aya::maps::{MapData, RingBuf};
 use itertools::Itertools;
 use shunt_maps::{Meter, Report};
 
+use self::paths::FlowPaths;
+pub(crate) use self::paths::{FlowPath, flow_paths};
 pub(super) use self::repair::restore_tcp_connections;
 #[cfg(test)]
 pub(super) use self::table::unleased;
@@ -40,6 +44,7 @@ struct FlowThread {
     /// How many more sweeps also restore TCP connections. The second catches what the programs of an
     /// earlier start carried before they were replaced.
     restores_due: u8,
+    _paths: Arc<FlowPaths>,
 }
 
 /// `policy_was_lost` says that no open connection has a timeout policy any more.
@@ -47,7 +52,9 @@ pub(super) fn start(object: &Object, marks: Marks, policy_was_lost: bool) -> Res
     let mut table = FlowTable::adopt(object.map(FLOWS)?, marks, LARGEST)?;
     if policy_was_lost { table.start_afresh() } else { table.refresh() }?;
     let (reports, now) = (object.map(REPORTS)?.try_into()?, Instant::now());
-    let thread = FlowThread { table, reports, next_tick: now, next_sweep: now, restores_due: 2 };
+    let _paths = FlowPaths::publish(object.map(FLOWS)?, marks)?;
+    let thread =
+        FlowThread { table, reports, next_tick: now, next_sweep: now, restores_due: 2, _paths };
     Ok(Worker::spawn("flows", |stop| thread.run(&stop))?)
 }
 

@@ -9,10 +9,10 @@ use shunt_maps::{
     Decline, Flow, FlowState, Lease, Meter, Report, ReportKind, Shortcut, Translation, Tuple, fold,
 };
 
-use super::conntrack::{Connection, Conntrack, Update, flag, state};
+use super::conntrack::{Connection, Conntrack, Update, flag};
 use super::meters::Meters;
-use super::repair;
 use super::timeouts::Timeouts;
+use super::{paths, repair};
 use crate::config::Marks;
 use crate::dataplane::ebpf::maps::{self, Resizable};
 use crate::dataplane::ebpf::object::FLOWS;
@@ -96,6 +96,7 @@ impl FlowTable {
             Err(reason) => reason,
         };
         metrics::count_decline(reason);
+        paths::remember(tuple, reason);
         if kind == ReportKind::STUCK {
             maps::get(&self.flows.map, tuple)?.inspect(|flow| self.meters.count(&flow.meter));
             maps::remove(&mut self.flows.map, tuple)?;
@@ -105,13 +106,8 @@ impl FlowTable {
 
     fn check(&self, connection: &Connection, kind: ReportKind) -> Result<(), Decline> {
         let (is_tcp, seconds_left) = (connection.original.is_tcp(), connection.seconds_left);
-        if connection.mark & self.marks.connection == 0 {
-            Err(Decline::NotService)
-        } else if connection.needs_every_packet {
-            Err(Decline::ConntrackHelper)
-        } else if is_tcp && connection.tcp_state != Some(state::ESTABLISHED) {
-            Err(Decline::NotEstablished)
-        } else if !connection.is_answered && kind == ReportKind::BUSY {
+        connection.check_kind(self.marks)?;
+        if !connection.is_answered && kind == ReportKind::BUSY {
             Err(Decline::Unanswered)
         } else if is_tcp && !self.timeouts.is_under_policy(seconds_left) {
             Err(Decline::NoTimeoutPolicy)
@@ -192,6 +188,7 @@ impl FlowTable {
                 self.entries += 1;
                 return Ok(());
             }
+            flow.declined().inspect(|reason| paths::remember(tuple, *reason));
             maps::remove(map, tuple)?;
             repair::hand_back(&mut self.conntrack, &self.timeouts, tuple, flow)
         })
