@@ -1,5 +1,6 @@
 //! Measures shunt and kube-proxy side by side. `docs/performance.md` gives the method.
 
+mod ejection;
 mod packets;
 mod report;
 mod scale;
@@ -25,6 +26,8 @@ struct Arguments {
 enum Command {
     /// Measure the speed of packets and connections through a node
     Packets(packets::Options),
+    /// Count the connections that fail while one of four backends is silent
+    Ejection(ejection::Options),
     /// Summarise a run in docs/performance.md, and copy its figures and charts beside that page
     Publish {
         /// The folder that the run wrote
@@ -41,10 +44,14 @@ fn main() -> Result<()> {
     match arguments.command {
         None => scale::run(&arguments.scale),
         Some(Command::Packets(options)) => packets::run(&options),
+        Some(Command::Ejection(options)) => ejection::run(&options),
         Some(Command::Publish { results }) => {
             let report = Report::load(&results)?;
-            let summary =
-                if report.name == packets::NAME { packets::summary } else { scale::summary };
+            let summary = match report.name.as_str() {
+                packets::NAME => packets::summary,
+                ejection::NAME => ejection::summary,
+                _ => scale::summary,
+            };
             report.publish("docs".as_ref(), summary)
         }
         Some(Command::InsideGuest { folder }) => scale::run_inside_guest(&folder),

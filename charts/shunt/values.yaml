@@ -17,7 +17,7 @@ takeOver: labelled
 apiServer: ""
 
 # Fields of a KubeProxyConfiguration, such as `mode`. They are laid over kube-proxy's own.
-# shunt's own are under `shunt`, as in `shunt: {scheduler: least-connections}`.
+# shunt's own are under `shunt`, as in `shunt: {scheduler: least-connections, eject: true}`.
 config: {}
 
 # false: the config is part of the pod template, so a change rolls out node by node.

@@ -6,6 +6,7 @@ mod conntrack;
 mod daemon;
 mod dataplane;
 mod doctor;
+mod ejection;
 mod input;
 mod inspect;
 mod kernel;

@@ -12,6 +12,7 @@ mod config_file;
 mod conntrack_room;
 mod differential;
 mod doctor;
+mod ejection;
 mod endpoints;
 mod explain_config;
 mod families;
@@ -76,6 +77,7 @@ fn all() -> Vec<shunt_lab::Scenario> {
     scenarios.extend(commands::all());
     scenarios.extend(conntrack_room::all());
     scenarios.extend(doctor::all());
+    scenarios.extend(ejection::all());
     scenarios.extend(endpoints::all());
     scenarios.extend(explain_config::all());
     scenarios.extend(families::all());

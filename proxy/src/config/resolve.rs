@@ -87,6 +87,7 @@ impl Config {
             localhost_node_ports: self.serves_localhost(),
             node_ip: Some(self.bind_address).filter(|ip| !ip.is_unspecified()),
             ignore_external_ips: self.feature_gates.get(EXTERNAL_IPS_GATE) == Some(&false),
+            ejects: self.eject,
             scheduler: match self.scheduler {
                 Scheduler::Default if self.mode != Mode::Ipvs => {
                     Scheduler::nearest_to_ipvs(self.ipvs_scheduler.0)

@@ -83,6 +83,8 @@ pub(crate) struct Policy {
     pub ignore_external_ips: bool,
     /// For a Service that names none.
     pub scheduler: Scheduler,
+    /// For a Service that does not say.
+    pub ejects: bool,
 }
 
 /// Link names hold only ASCII letters, digits, `-`, `.` and `_`, and at most 15 bytes.

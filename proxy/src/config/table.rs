@@ -116,6 +116,8 @@ table! {
     /// How a backend is picked, unless a Service says otherwise: random, round-robin,
     /// least-connections, source-hash or flow-hash. Unset, it follows --ipvs-scheduler.
     scheduler: Scheduler = "", both("scheduler", "shunt.scheduler").overrides_file();
+    /// Send no new connections to a backend that fails them, unless a Service says otherwise.
+    eject: bool = "false", both("eject", "shunt.eject").overrides_file();
     /// The kernel's scheduler that picks a backend, such as rr, lc or mh. Other modes use their
     /// nearest one. Unset, it means rr in ipvs mode, and random in the others.
     ipvs_scheduler: IpvsScheduler = "", both("ipvs-scheduler", "ipvs.scheduler").effect(Only(

@@ -11,6 +11,7 @@ use super::programmer::Programmer;
 use super::report::{SyncReporter, SyncSummary};
 use super::take_over_log::TakeOverLog;
 use crate::config::Settings;
+use crate::ejection::Ruling;
 use crate::inspect::{self, LiveDataplane, Query, Reply, Status};
 use crate::kernel::tuning::tune_conntrack;
 use crate::plan::NodeNetwork;
@@ -87,6 +88,26 @@ impl SyncEngine {
             Err(error) => tracing::debug!("cannot follow the firewall: {error:#}"),
         }
         programmer.is_in_sync
+    }
+
+    /// Waits until backends are to be ejected or brought back. Cancel-safe.
+    pub(super) async fn rulings(&mut self) -> Vec<Ruling> {
+        self.programmer.ejector.rulings().await
+    }
+
+    /// Programs `rulings` at once, and leaves the inbox to the next sync. While syncs fail they
+    /// wait for the retry. False if the kernel is out of sync.
+    pub(super) fn eject(&mut self, rulings: &[Ruling]) -> bool {
+        let Programmer { ejector, planner, .. } = &mut self.programmer;
+        self.unplanned.extend(ejector.enact(rulings, planner));
+        if self.programmer.is_in_sync
+            && let Some(Err(error)) = self.program(Instant::now(), SyncReason::Update)
+        {
+            self.report.failed(&error);
+        }
+        let Programmer { ejector, planner, is_in_sync, .. } = &mut self.programmer;
+        self.report.notify(ejector.report(rulings, &self.cluster, planner));
+        *is_in_sync
     }
 
     pub(super) fn answer(&mut self, query: &Query) -> Result<Reply> {

@@ -8,6 +8,7 @@ use super::report::SyncReporter;
 use crate::config::{Mode, Settings};
 use crate::conntrack::Cleaner;
 use crate::dataplane::{self, Dataplane, ipvs, leftovers};
+use crate::ejection::Ejector;
 use crate::plan::{Change, NodeNetwork, Outcome, Planner};
 use crate::state::{Cluster, ObjectKey};
 use crate::traffic;
@@ -16,6 +17,7 @@ pub(super) struct Programmer {
     pub settings: Settings,
     pub planner: Planner,
     pub dataplane: Box<dyn Dataplane>,
+    pub ejector: Ejector,
     /// The last sync succeeded, so the next one needs to write only what changed.
     pub is_in_sync: bool,
     has_taken_over: bool,
@@ -35,6 +37,7 @@ impl Programmer {
             settings: settings.clone(),
             planner: Planner::new(settings.policy.clone(), capabilities),
             dataplane,
+            ejector: Ejector::start()?,
             is_in_sync: false,
             has_taken_over: false,
             is_draining: None,
@@ -63,6 +66,7 @@ impl Programmer {
     ) -> Outcome {
         let outcome = self.planner.update(cluster, host, touched);
         self.cleaner.planned(&outcome, self.planner.plan());
+        self.ejector.planned(&outcome.change, &mut self.planner);
         self.is_in_sync &= !outcome.families_changed;
         outcome
     }

@@ -70,6 +70,11 @@ impl SyncThread {
                             pacer.finished(result.is_ok());
                         }
                     }
+                    rulings = engine.rulings() => {
+                        if !engine.eject(&rulings) {
+                            inbox.posted.notify_one();
+                        }
+                    }
                     _ = firewall.tick() => {
                         if !engine.follow_firewall() {
                             inbox.posted.notify_one();

@@ -17,6 +17,9 @@ pub(crate) const MARK: u16 = 8;
 pub(crate) const ID: u16 = 12;
 pub(crate) const ZONE: u16 = 18;
 
+pub(crate) const IPS_SEEN_REPLY: u32 = 1 << 1;
+pub(crate) const IPS_CONFIRMED: u32 = 1 << 3;
+
 pub(crate) const PROTOINFO_TCP: u16 = 1;
 pub(crate) const PROTOINFO_TCP_STATE: u16 = 1;
 

@@ -58,7 +58,7 @@ impl Capabilities {
         mut members: Vec<Member>,
         fallbacks: &mut BTreeSet<Fallback>,
     ) -> Option<Pool> {
-        let Balancing { scheduler, delivery } = balancing;
+        let Balancing { scheduler, delivery, .. } = balancing;
         if let Some(fallback @ Fallback::Scheduler { used, .. }) = self.fallback_from(scheduler) {
             balancing.scheduler = used;
             fallbacks.insert(fallback);

@@ -13,7 +13,8 @@ use super::claims::{Claimant, Claims};
 use super::node::{NodeContext, NodeNetwork, NodeView};
 use super::service::{ServicePlan, ServiceView};
 use super::{
-    Backends, Balancing, Capabilities, Change, Frontend, Plan, PlanCounts, RouteChange, SetChange,
+    Backends, Balancing, Capabilities, Change, Ejection, Ejections, Frontend, Plan, PlanCounts,
+    RouteChange, ServicePortName, SetChange,
 };
 use crate::config::Policy;
 use crate::net::{Family, Protocol};
@@ -61,6 +62,7 @@ pub(crate) struct Planner {
     capabilities: Capabilities,
     /// What a Service gets that asks for nothing.
     pub(super) balancing: Balancing,
+    ejections: Ejections,
     has_planned: bool,
     /// To plan as kube-proxy does.
     pub(crate) ignores_splits: bool,
@@ -95,7 +97,11 @@ struct Unresolved {
 
 impl Planner {
     pub(crate) fn new(policy: Policy, capabilities: Capabilities) -> Planner {
-        let balancing = Balancing { scheduler: policy.scheduler, ..Balancing::default() };
+        let balancing = Balancing {
+            scheduler: policy.scheduler,
+            ejects: policy.ejects,
+            ..Balancing::default()
+        };
         Planner { policy, capabilities, balancing, ..Planner::default() }
     }
 
@@ -113,6 +119,25 @@ impl Planner {
 
     pub(crate) fn health_addresses(&self) -> &[IpAddr] {
         &self.health_addresses
+    }
+
+    /// The Service whose route the plan has at `frontend`.
+    pub(crate) fn owner_of(&self, frontend: &Frontend) -> Option<&ObjectKey> {
+        self.frontend_claims.claimants(frontend).next()
+    }
+
+    pub(crate) fn ejections(&self) -> &Ejections {
+        &self.ejections
+    }
+
+    /// `out` is latest first. It takes effect when the port's Service is next planned.
+    pub(crate) fn set_ejections(
+        &mut self,
+        port: &ServicePortName,
+        family: Family,
+        out: Vec<Ejection>,
+    ) {
+        self.ejections.set(port, family, out);
     }
 
     /// Plans `touched` again, or every Service if a change to the node affects them all.
@@ -182,6 +207,7 @@ impl Planner {
             },
             node_context: &self.node_context,
             default_balancing: self.balancing,
+            ejections: &self.ejections,
             capabilities: &self.capabilities,
         })
     }
@@ -272,7 +298,7 @@ impl Planner {
     }
 
     fn resolve_frontend(&mut self, frontend: Frontend, outcome: &mut Outcome) {
-        let winner = self.frontend_claims.claimants(&frontend).next();
+        let winner = self.owner_of(&frontend);
         let request = winner.and_then(|key| self.services.get(key)?.plan.request(&frontend));
         if frontend.protocol == Protocol::Udp {
             outcome.udp.push((frontend, request.and_then(|request| request.serving.clone())));

@@ -63,6 +63,8 @@ pub(crate) enum Delivery {
 pub(crate) struct Balancing {
     pub scheduler: Scheduler,
     pub delivery: Delivery,
+    /// Members that fail their connections are ejected. Only for TCP.
+    pub ejects: bool,
 }
 
 /// The frontends of a Service port share one. At least one member takes new connections.
@@ -101,6 +103,12 @@ impl Pool {
             return Arc::clone(&self.slots);
         }
         self.slots.iter().copied().sorted_unstable().dedup().collect()
+    }
+
+    /// Every member, ejected ones too, in no order.
+    pub(crate) fn all_backends(&self) -> Vec<Backend> {
+        let listed = self.members.as_ref().map(|all| all.iter().map(|it| it.backend).collect());
+        listed.unwrap_or_else(|| self.slots.to_vec())
     }
 
     /// The number of members that take new connections.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Backend, Member};
+use super::{Backend, Failure, Member};
 use crate::net::Family;
 use crate::state::{Endpoint, Locality, ServicePort, Slice};
 
@@ -50,6 +50,17 @@ pub(crate) enum Exclusion {
     OtherNode,
     OtherZone,
     NoSuchPortName,
+    EjectedUnanswered,
+    EjectedRefused,
+}
+
+impl From<Failure> for Exclusion {
+    fn from(failure: Failure) -> Exclusion {
+        match failure {
+            Failure::Unanswered => Exclusion::EjectedUnanswered,
+            Failure::Refused => Exclusion::EjectedRefused,
+        }
+    }
 }
 
 impl std::fmt::Display for Exclusion {
@@ -60,6 +71,10 @@ impl std::fmt::Display for Exclusion {
             Exclusion::OtherNode => "other node",
             Exclusion::OtherZone => "other zone",
             Exclusion::NoSuchPortName => "no such port name",
+            Exclusion::EjectedUnanswered => {
+                return write!(f, "ejected, since {}", Failure::Unanswered);
+            }
+            Exclusion::EjectedRefused => return write!(f, "ejected, since {}", Failure::Refused),
         })
     }
 }

@@ -12,8 +12,8 @@ use super::capabilities::Fallback;
 use super::node::NodeContext;
 use super::split::{self, PortEndpoints};
 use super::{
-    Action, Backends, Balancing, Capabilities, Frontend, FrontendKind, Masquerade, PoolId, Route,
-    Scheduler, ServicePortName,
+    Action, Backends, Balancing, Capabilities, Ejections, Frontend, FrontendKind, Masquerade,
+    PoolId, Route, Scheduler, ServicePortName,
 };
 use crate::input::limits;
 use crate::net::{Family, Protocol};
@@ -65,6 +65,7 @@ pub(super) struct ServiceView<'a> {
     pub node_context: &'a NodeContext,
     /// What the node gives a Service that asks for nothing.
     pub default_balancing: Balancing,
+    pub ejections: &'a Ejections,
     pub capabilities: &'a Capabilities,
 }
 
@@ -140,6 +141,7 @@ impl ServiceView<'_> {
         let mut balancing = self.default_balancing;
         if let Some(asked) = &self.service.annotations {
             balancing.scheduler = asked.scheduler.unwrap_or(balancing.scheduler);
+            balancing.ejects = asked.eject.unwrap_or(balancing.ejects);
         }
         balancing
     }
@@ -150,7 +152,20 @@ impl ServiceView<'_> {
     }
 
     pub(super) fn endpoints(&self, family: Family, port: &ServicePort) -> PortEndpoints<'_> {
-        PortEndpoints::new(&self.backings, family, port, self.node_context.zone.as_deref())
+        let ejections = match self.ejects(port) {
+            true => self.ejections.of(&self.name_of(port), family),
+            false => &[],
+        };
+        let zone = self.node_context.zone.as_deref();
+        PortEndpoints::new(&self.backings, family, port, zone, ejections)
+    }
+
+    fn ejects(&self, port: &ServicePort) -> bool {
+        port.protocol == Protocol::Tcp && self.balancing().ejects
+    }
+
+    fn name_of(&self, port: &ServicePort) -> ServicePortName {
+        ServicePortName::new(&self.key.namespace, &self.key.name, &port.name)
     }
 
     fn plan_port(
@@ -162,13 +177,13 @@ impl ServiceView<'_> {
     ) {
         let (family, external_access) = (Family::of(cluster_ip), self.external_access());
         let endpoints = self.endpoints(family, port);
-        let service =
-            Arc::new(ServicePortName::new(&self.key.namespace, &self.key.name, &port.name));
+        let service = Arc::new(self.name_of(port));
+        let balancing = Balancing { ejects: self.ejects(port), ..*balancing };
         let mut forward = |is_local| {
             let id =
                 PoolId { service: Arc::clone(&service), protocol: port.protocol, family, is_local };
             let members = endpoints.members(is_local, fallbacks);
-            let pool = self.capabilities.nearest_pool(id, *balancing, members, fallbacks)?;
+            let pool = self.capabilities.nearest_pool(id, balancing, members, fallbacks)?;
             Some(Action::Forward(Arc::new(pool)))
         };
         let cluster = forward(false).unwrap_or(Action::Reject);

@@ -6,9 +6,10 @@ use std::collections::BTreeSet;
 use itertools::Itertools;
 use smol_str::SmolStr;
 
-use super::Member;
 use super::capabilities::Fallback;
+use super::pool::MemberState;
 use super::select::{Candidate, EndpointFilter, candidates};
+use super::{Backend, Ejection, Member, ejection};
 use crate::net::Family;
 use crate::state::{Backing, ServicePort};
 
@@ -35,6 +36,7 @@ pub(super) struct Part<'a> {
 pub(super) struct PortEndpoints<'a> {
     parts: Vec<Part<'a>>,
     zone: Option<&'a str>,
+    ejections: &'a [Ejection],
 }
 
 impl<'a> PortEndpoints<'a> {
@@ -43,13 +45,14 @@ impl<'a> PortEndpoints<'a> {
         family: Family,
         port: &ServicePort,
         zone: Option<&'a str>,
+        ejections: &'a [Ejection],
     ) -> PortEndpoints<'a> {
         let parts = backings.iter().map(|&Backing { service, share, slices }| Part {
             service,
             share,
             candidates: candidates(slices, family, port),
         });
-        PortEndpoints { parts: parts.collect(), zone }
+        PortEndpoints { parts: parts.collect(), zone, ejections }
     }
 
     /// In address order. An endpoint of several parts comes once for each.
@@ -70,14 +73,41 @@ impl<'a> PortEndpoints<'a> {
         filters
     }
 
+    /// The ejections that hold in the pool for one traffic policy.
+    pub(super) fn ejected(&self, is_local: bool) -> Vec<Ejection> {
+        if self.ejections.is_empty() {
+            return Vec::new();
+        }
+        let parts = self.filters(is_local).into_iter();
+        let members = parts.flat_map(|(part, filter)| filter.passing(&part.candidates));
+        let backends = members.map(|member| member.backend).sorted_unstable().dedup();
+        ejection::within_limit(self.ejections, &backends.collect_vec())
+    }
+
     /// The members of the pool for one traffic policy, sorted and distinct.
     pub(super) fn members(
         &self,
         is_local: bool,
         fallbacks: &mut BTreeSet<Fallback>,
     ) -> Vec<Member> {
-        let passing = self.filters(is_local).into_iter();
-        let passing = passing.map(|(part, filter)| (part.share, filter.passing(&part.candidates)));
+        let out = BTreeSet::from_iter(self.ejected(is_local).iter().map(|it| it.backend));
+        let ejected = |&backend| Member { state: MemberState::Ejected, ..Member::serving(backend) };
+        let serving = self.weighted(is_local, &out, fallbacks).into_iter();
+        serving.merge_by(out.iter().map(ejected), |a, b| a.backend < b.backend).collect()
+    }
+
+    /// The members that are not `out`. A part keeps its share while it has one of them.
+    fn weighted(
+        &self,
+        is_local: bool,
+        out: &BTreeSet<Backend>,
+        fallbacks: &mut BTreeSet<Fallback>,
+    ) -> Vec<Member> {
+        let passing = self.filters(is_local).into_iter().map(|(part, filter)| {
+            let mut members = filter.passing(&part.candidates);
+            members.retain(|member| !out.contains(&member.backend));
+            (part.share, members)
+        });
         let mut parts = passing.filter(|(_, members)| !members.is_empty()).collect_vec();
         if parts.len() < 2 {
             return parts.pop().map(|(_, members)| members).unwrap_or_default();

@@ -76,6 +76,7 @@ pub(crate) struct Annotations {
     pub scheduler: Option<Scheduler>,
     /// Each Service once, and at least one share above 0. Empty without a split.
     pub split: Box<[Share]>,
+    pub eject: Option<bool>,
     pub problems: Problems,
 }
 

@@ -6,8 +6,8 @@ use netlink_packet_core::NLM_F_CREATE;
 
 use super::Volume;
 use crate::kernel::conntrack::{
-    ConntrackTuple, ID, MARK, MSG_DELETE, PROTOINFO, PROTOINFO_TCP, PROTOINFO_TCP_STATE, STATUS,
-    TUPLE_ORIG, TUPLE_REPLY, ZONE,
+    ConntrackTuple, ID, IPS_SEEN_REPLY, MARK, MSG_DELETE, PROTOINFO, PROTOINFO_TCP,
+    PROTOINFO_TCP_STATE, STATUS, TUPLE_ORIG, TUPLE_REPLY, ZONE,
 };
 use crate::kernel::netlink::{attribute, attributes};
 use crate::plan::{Backend, Frontend};
@@ -18,7 +18,6 @@ const COUNTERS_PACKETS: u16 = 1;
 const COUNTERS_BYTES: u16 = 2;
 const TIMESTAMP: u16 = 20;
 const TIMESTAMP_START: u16 = 1;
-const IPS_SEEN_REPLY: u32 = 1 << 1;
 const IPS_ASSURED: u32 = 1 << 2;
 
 /// Conntrack's TCP states.

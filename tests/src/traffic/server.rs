@@ -11,7 +11,7 @@ use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn6, recvmsg, sendmsg, setsockopt,
     sockopt,
 };
-use socket2::Socket;
+use socket2::{SockFilter, Socket};
 
 use super::{LARGEST_DATAGRAM, Protocol};
 
@@ -65,6 +65,17 @@ impl Server {
             }
         });
         Ok(Server { shared, thread: Some(thread) })
+    }
+
+    /// Drops every new connection's first packet, until [`resume`](Server::resume). Open TCP
+    /// connections go on.
+    pub fn silence(&self) -> io::Result<()> {
+        let keep_nothing = SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0);
+        self.shared.socket.attach_filter(&[keep_nothing])
+    }
+
+    pub fn resume(&self) -> io::Result<()> {
+        self.shared.socket.detach_filter()
     }
 }
 

@@ -243,7 +243,10 @@ impl ServiceView<'_> {
         let portless = all.difference(&offering);
         let portless = portless
             .map(|ip| Excluded { endpoint: ip.to_string(), reason: Exclusion::NoSuchPortName });
-        filtered.chain(portless).collect()
+        let ejected = endpoints.ejected(is_local).into_iter();
+        let ejected = ejected
+            .map(|it| Excluded { endpoint: it.backend.to_string(), reason: it.failure.into() });
+        ejected.chain(filtered).chain(portless).collect()
     }
 
     fn why_none(&self, frontend: Frontend, port: &ServicePort, excluded: &[Excluded]) -> String {

@@ -19,10 +19,12 @@ pub(crate) struct SplitShare {
 
 impl ServiceView<'_> {
     pub(super) fn shares(&self, endpoints: &PortEndpoints<'_>, is_local: bool) -> Vec<SplitShare> {
-        let filters = endpoints.filters(is_local);
+        let (filters, out) = (endpoints.filters(is_local), endpoints.ejected(is_local));
         let mut shares = Vec::from_iter(self.service.split().iter().map(|asked| {
             let part = filters.iter().find(|(part, _)| *part.service == asked.service);
-            let backends = part.map_or(0, |(part, filter)| filter.passing(&part.candidates).len());
+            let members = part.iter().flat_map(|(part, filter)| filter.passing(&part.candidates));
+            let backends =
+                members.filter(|it| out.iter().all(|out| out.backend != it.backend)).count();
             SplitShare {
                 service: asked.service.clone(),
                 share: asked.share,

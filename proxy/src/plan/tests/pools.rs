@@ -55,7 +55,11 @@ fn weights_that_cannot_be_served_exactly_are_reported() {
 
 #[test]
 fn a_pool_falls_back_to_what_the_mode_serves_with_one_warning_and_a_note() {
-    let asked = Balancing { scheduler: Scheduler::FlowHash, delivery: Delivery::Direct };
+    let asked = Balancing {
+        scheduler: Scheduler::FlowHash,
+        delivery: Delivery::Direct,
+        ..Balancing::default()
+    };
     let able =
         Capabilities { schedulers: &[Scheduler::FlowHash], weights: true, direct_delivery: true };
     let both = [

@@ -14,12 +14,12 @@ fn part(name: &str, endpoints: &[&str]) -> String {
 }
 
 /// `web` has pod 9 of its own.
-fn objects(split: &str, more: &str, old: &[&str], next: &[&str]) -> [String; 4] {
+pub(super) fn objects(split: &str, more: &str, old: &[&str], next: &[&str]) -> [String; 4] {
     let web = annotated(&format!("shunt/split: '{split}'"), more);
     [web, slice("web-1", &["9"]), part("old", old), part("next", next)]
 }
 
-fn hold(fixture: &mut Fixture, objects: &[String]) -> Outcome {
+pub(super) fn hold(fixture: &mut Fixture, objects: &[String]) -> Outcome {
     fixture.hold(&objects.iter().map(String::as_str).collect_vec())
 }
 

@@ -41,6 +41,7 @@ pub(super) fn annotations(meta: &wire::Meta) -> Option<Box<Annotations>> {
 fn set(annotations: &mut Annotations, name: &str, value: &str) -> Result<(), String> {
     match name {
         "scheduler" => annotations.scheduler = Some(scheduler(value)?),
+        "eject" => annotations.eject = Some(switch(value)?),
         "split" => annotations.split = split(value)?,
         _ => return Err("is not an annotation that shunt knows".into()),
     }
@@ -50,6 +51,10 @@ fn set(annotations: &mut Annotations, name: &str, value: &str) -> Result<(), Str
 fn scheduler(name: &str) -> Result<Scheduler, String> {
     Scheduler::named(name)
         .ok_or_else(|| format!("is not one of {}", Scheduler::NAMED.iter().format(", ")))
+}
+
+fn switch(text: &str) -> Result<bool, &'static str> {
+    text.to_ascii_lowercase().parse().map_err(|_| "is neither true nor false")
 }
 
 fn split(text: &str) -> Result<Box<[Share]>, String> {
@@ -112,6 +117,7 @@ mod tests {
             ("shunt/scheduler", "rr", "is not one of random, round-robin"),
             ("shunt/scheduler", "default", "is not one of"),
             ("shunt/sheduler\n", "random", "shunt/sheduler \"random\", which is not an annotation"),
+            ("shunt/eject", "yes", "is neither true nor false"),
             ("shunt/split", "", "no Service a share above 0"),
             ("shunt/split", "a=0,b=0", "no Service a share above 0"),
             ("shunt/split", "a:1", "SERVICE=SHARE"),

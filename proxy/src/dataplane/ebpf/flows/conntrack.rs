@@ -8,7 +8,7 @@ use shunt_maps::{Decline, Tuple};
 use crate::config::Marks;
 use crate::dataplane::ebpf::maps::{address, socket_address};
 use crate::kernel::conntrack::{
-    ConntrackEntry, ConntrackTuple, MSG_GET, MSG_UPDATE, PROTOINFO, PROTOINFO_TCP,
+    ConntrackEntry, ConntrackTuple, IPS_SEEN_REPLY, MSG_GET, MSG_UPDATE, PROTOINFO, PROTOINFO_TCP,
     PROTOINFO_TCP_STATE, TUPLE_ORIG, header, number,
 };
 use crate::kernel::netlink::{Attributes, Batch, Socket, attribute};
@@ -21,7 +21,6 @@ const CTA_MARK_MASK: u16 = 21;
 /// For the original direction, then the reply.
 const CTA_PROTOINFO_TCP_FLAGS: [u16; 2] = [4, 5];
 
-const IPS_SEEN_REPLY: u32 = 1 << 1;
 const IPS_SEQ_ADJUST: u32 = 1 << 6;
 
 /// Conntrack's TCP states.
