@@ -49,6 +49,7 @@ mod preflight;
 mod probe;
 mod real_nodes;
 mod refusals;
+mod schedulers;
 mod sctp;
 mod servers;
 mod shipping;
@@ -104,6 +105,7 @@ fn all() -> Vec<shunt_lab::Scenario> {
     scenarios.extend(preflight::all());
     scenarios.extend(probe::all());
     scenarios.extend(real_nodes::all());
+    scenarios.extend(schedulers::all());
     scenarios.extend(sctp::all());
     scenarios.extend(load_balancer::all());
     scenarios.extend(manifests::all());

@@ -9,6 +9,8 @@ use nix::sched::{CloneFlags, setns};
 use shunt_lab::Mode::{Ebpf, Nftables};
 use shunt_lab::{Family, Host, Lab, Scenario, Source, eventually, scenario, tools};
 
+use crate::schedulers::scheduled;
+
 pub fn all() -> Vec<Scenario> {
     [
         scenario!(an_old_nft_lists_the_rules).modes(&[Nftables, Ebpf]).family(Family::V4),
@@ -22,6 +24,11 @@ fn an_old_nft_lists_the_rules(lab: &Lab) -> Result<()> {
     let web = |name| lab.service(name).dual_stack().every_frontend().endpoints([&lab.a1, &lab.b1]);
     let sticky = web("sticky").external_local().affinity(600);
     lab.apply(&[&web("plain").source_ranges(["192.0.2.0/24"]), &sticky])?;
+    for name in ["round-robin", "least-connections", "source-hash", "flow-hash"] {
+        let under = |name: &str, scheduler| scheduled(lab, name, scheduler).dual_stack();
+        let services = [under(name, name), under(&format!("sticky-{name}"), name).affinity(600)];
+        lab.apply(&services.map(|it| it.type_node_port().endpoints([&lab.a1, &lab.b1])))?;
+    }
     for family in Family::BOTH {
         let probes = lab.probes(&lab.clients(), &[sticky.families(&[family]).cluster_ip()]);
         probes.iter().try_for_each(|probe| probe.answer().map(drop))?;
@@ -56,11 +63,15 @@ fn affinity_works_in_a_user_namespace(lab: &Lab) -> Result<()> {
         lab.proxy.start_command(command, lab.mode())
     };
     let (plain, sticky) = (lab.service("plain"), lab.service("sticky").affinity(600));
-    let probes = lab.probes(&[&node], &[sticky.cluster_ip()]);
+    let [turns, hashed] =
+        ["round-robin", "flow-hash"].map(|it| scheduled(lab, it, it).affinity(600));
+    let sticky = [sticky, turns, hashed];
+    let probes = lab.probes(&[&node], &sticky.each_ref().map(|it| it.cluster_ip()));
     let sticks_to = |pod| probes.iter().try_for_each(|it| it.reaches(&[pod]).map(drop));
-    // One file holds both Services, so the plain one shows when the other is programmed.
+    // One file holds all Services, so the plain one shows when the others are programmed.
     let apply = |pods: &[&Host], marker: &Host| {
-        lab.put(&[plain.endpoints([marker]), sticky.endpoints(pods.iter().copied())])?;
+        let sticky = sticky.iter().map(|it| it.endpoints(pods.iter().copied()));
+        lab.put(&sticky.chain([plain.endpoints([marker])]).collect_vec())?;
         eventually(|| node.tcp(plain.cluster_ip()).reaches(&[marker]).map(drop))
     };
     start()?;

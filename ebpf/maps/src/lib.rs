@@ -17,7 +17,7 @@ pub use flow::{
     SPARE_PACKETS, Shortcut, Translation,
 };
 pub use packet::{Address, Endpoint, Mac, TCP, Tuple, UDP, fold};
-pub use pick::{PICK_CLASS, PICK_SEED, PICK_SLOTS, Pick, is_pick};
+pub use pick::{PICK_CLASS, PICK_SEED, PICK_SLOTS, Pick, PickQueue, is_pick};
 
 /// Names the folder of pins. Raise it with any change to a type here or to a map's definition:
 /// a release adopts the pinned maps of its own layout without looking inside.
@@ -32,4 +32,4 @@ macro_rules! storable {
 }
 
 #[cfg(feature = "aya")]
-storable!(BridgeEntry, Control, Counters, Endpoint, Flow, Link, Pick, Tuple);
+storable!(BridgeEntry, Control, Counters, Endpoint, Flow, Link, Pick, PickQueue, Tuple);

@@ -27,4 +27,21 @@ pub struct Pick {
     /// The length of the table to pick from. Zero leaves the pick to nftables.
     pub slots: u16,
     pub class: u16,
+    pub padding: u32,
+    /// For least connections, the key of the pool's [`PickQueue`]. With zero the pick is random.
+    pub queue: u64,
+}
+
+/// The value of `shunt_queues`: the slots for a pool's next connections.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct PickQueue {
+    /// The program counts this up.
+    pub taken: u32,
+    pub length: u32,
+    pub slots: [u16; PickQueue::CAPACITY],
+}
+
+impl PickQueue {
+    pub const CAPACITY: usize = 512;
 }

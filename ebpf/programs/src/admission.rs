@@ -43,9 +43,14 @@ pub fn restart_count(tuple: &Tuple) {
 
 #[inline(always)]
 fn cell(tuple: &Tuple) -> Option<&'static mut PacketCount> {
+    maps::packet_count((hash(tuple) >> (64 - maps::COUNT_CELLS.ilog2())) as u32)
+}
+
+/// The upper bits are the best mixed.
+#[inline(always)]
+pub fn hash(tuple: &Tuple) -> u64 {
     let words: &[u64; 5] = bytemuck::cast_ref(tuple);
     let mix =
         |hash: u64, word: &u64| (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    let hash = words.iter().fold(0, mix);
-    maps::packet_count((hash >> (64 - maps::COUNT_CELLS.ilog2())) as u32)
+    words.iter().fold(0, mix)
 }

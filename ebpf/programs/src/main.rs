@@ -59,7 +59,7 @@ fn arrive<I: Ip>(
         }
         if frame.opens_connection() {
             admission::restart_count(&tuple);
-            pick::offer(packet, &tuple, context);
+            pick::offer(packet, &tuple, frame.sequence(), context);
         }
         return Err(Decline::SynFinRst);
     }
@@ -67,7 +67,7 @@ fn arrive<I: Ip>(
         admission::count(&tuple, context);
         // Only conntrack knows which datagram is a flow's first, so each one gets a pick.
         if !tuple.is_tcp() {
-            pick::offer(packet, &tuple, context);
+            pick::offer(packet, &tuple, 0, context);
         }
         return Err(Decline::NotAdmitted);
     };

@@ -13,11 +13,12 @@ use aya_ebpf::macros::btf_map;
 use core::ptr;
 use shunt_maps::{
     BridgeEntry, Control, Counters, Decline, Dependency, Endpoint, Flow, Link, Meter, PICK_SLOTS,
-    Pick, REVOCATION_CELLS, Report, ReportKind, Shortcut, Ticks, Tuple,
+    Pick, PickQueue, REVOCATION_CELLS, Report, ReportKind, Shortcut, Ticks, Tuple,
 };
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 pub const COUNT_CELLS: usize = 1 << 18;
+pub const OPENING_CELLS: usize = 1 << 14;
 
 /// Holds a hash map that the proxy swaps for a larger or a smaller one.
 type Resizable<const KEY: usize, const VALUE: usize> = ArrayOfMaps<InnerMap<KEY, VALUE>, 1>;
@@ -68,6 +69,10 @@ static shunt_services: Resizable<{ size_of::<Endpoint>() }, { size_of::<Pick>() 
 #[btf_map]
 static shunt_codes: Array<[u16; PICK_SLOTS as usize], 1> = Array::new();
 #[btf_map]
+static shunt_queues: HashMap<u64, PickQueue, 4096, ON_DEMAND> = HashMap::new();
+#[btf_map]
+static shunt_openings: Array<Opening, OPENING_CELLS> = Array::new();
+#[btf_map]
 static shunt_flows: ArrayOfMaps<FlowMap, 1> = ArrayOfMaps::new();
 #[btf_map]
 static shunt_packets: Array<[PacketCount; 4], { COUNT_CELLS / 4 }> = Array::new();
@@ -79,6 +84,13 @@ static shunt_reports: RingBuf<Report, { 1 << 19 }> = RingBuf::new();
 pub struct PacketCount {
     pub period: u8,
     pub packets: u8,
+}
+
+/// The last packet that might have opened a connection, of all flows that hash to one cell.
+#[repr(C)]
+pub struct Opening {
+    pub flow: u32,
+    pub seen: Ticks,
 }
 
 /// The maps that nearly every packet needs, looked up once.
@@ -178,6 +190,16 @@ pub fn frontend(tuple: &Tuple) -> Option<Pick> {
 #[inline(always)]
 pub fn slot_code(slot: u32) -> Option<u16> {
     shunt_codes.get(0)?.get(slot as usize).copied()
+}
+
+#[inline(always)]
+pub fn queue(key: &u64) -> Option<&'static mut PickQueue> {
+    value(shunt_queues.get_ptr_mut(key))
+}
+
+#[inline(always)]
+pub fn opening(cell: u32) -> Option<&'static mut Opening> {
+    value(shunt_openings.get_ptr_mut(cell))
 }
 
 #[inline(always)]

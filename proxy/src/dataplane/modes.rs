@@ -12,8 +12,8 @@ pub(crate) fn capabilities(mode: Mode) -> Capabilities {
     match mode {
         Mode::Iptables => iptables::CAPABILITIES,
         Mode::Ipvs => ipvs::CAPABILITIES,
-        // In ebpf mode nftables translates, and picks whenever the program does not.
-        Mode::Nftables | Mode::Ebpf => nftables::CAPABILITIES,
+        Mode::Nftables => nftables::CAPABILITIES,
+        Mode::Ebpf => ebpf::CAPABILITIES,
     }
 }
 

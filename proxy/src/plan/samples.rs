@@ -1,6 +1,6 @@
 //! Plans for the dataplanes' tests.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::num::NonZeroU32;
 use std::sync::Arc;
@@ -172,6 +172,34 @@ pub(crate) fn any_plan() -> impl Strategy<Value = Plan> {
             services.into_iter().flat_map(|((family, id), service)| service.routes(family, id));
         Plan { health_ports, ..plan_of(routes) }
     })
+}
+
+/// [`any_plan`], with schedulers.
+pub(crate) fn any_scheduled_plan() -> impl Strategy<Value = Plan> {
+    (any_plan(), any::<usize>()).prop_map(|(plan, first)| scheduled(plan, first))
+}
+
+/// Gives the Services of a sample plan the schedulers in turn, from number `first`.
+pub(crate) fn scheduled(mut plan: Plan, first: usize) -> Plan {
+    use Scheduler::{FlowHash, LeastConnections, Random, RoundRobin, SourceHash};
+    let names = BTreeSet::from_iter(plan.routes.values().map(|route| Arc::clone(&route.service)));
+    let all = [RoundRobin, SourceHash, LeastConnections, FlowHash, Random];
+    let schedulers = BTreeMap::from_iter(names.iter().zip(all.iter().cycle().skip(first % 5)));
+    for (frontend, route) in &mut plan.routes {
+        for action in [&mut route.action].into_iter().chain(&mut route.outside) {
+            let Some(pool) = action.pool() else { continue };
+            let id = PoolId {
+                service: Arc::clone(&route.service),
+                protocol: frontend.protocol,
+                family: frontend.family(),
+                is_local: pool.slots().iter().all(|it| plan.local_backends.contains(&it.ip)),
+            };
+            let balancing = Balancing { scheduler: *schedulers[&route.service], ..pool.balancing };
+            let members = pool.sorted_backends().iter().copied().map(Member::serving).collect();
+            *action = Action::Forward(Pool::new(id, balancing, members).unwrap().into());
+        }
+    }
+    plan
 }
 
 #[derive(Clone, Debug)]

@@ -43,7 +43,7 @@ impl FastPath {
         let (control, revoked) = (object.map(CONTROL)?, object.map(REVOKED)?);
         let controls = Arc::new(Controls::new(control.try_into()?, revoked.try_into()?)?);
         Array::<_, SlotCodes>::try_from(object.map(CODES)?)?.set(0, picks::slot_codes(), 0)?;
-        let services = ServiceMap::adopt(object.map(SERVICES)?)?;
+        let services = ServiceMap::adopt(&object)?;
         metrics::count_from(object.map(COUNTERS)?.try_into()?);
         let _flows = flows::start(&object, settings.marks(), policy_was_lost)?;
         let links = Links::start(&mut object, &controls)?;

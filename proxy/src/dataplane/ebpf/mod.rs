@@ -31,7 +31,18 @@ use super::nftables::{self, EBPF_TABLE, EbpfTable, TcpTimeouts};
 use super::{Dataplane, Drift};
 use crate::config::{DataplaneSettings, Marks};
 use crate::net::{Family, Protocol};
-use crate::plan::{Change, Client, Frontend, Plan, Route};
+use crate::plan::{Capabilities, Change, Client, Frontend, Plan, Route, Scheduler};
+
+pub(crate) const CAPABILITIES: Capabilities = Capabilities {
+    schedulers: &[
+        Scheduler::Random,
+        Scheduler::RoundRobin,
+        Scheduler::LeastConnections,
+        Scheduler::SourceHash,
+        Scheduler::FlowHash,
+    ],
+    ..nftables::CAPABILITIES
+};
 
 pub(crate) fn open(settings: &DataplaneSettings) -> Result<Box<dyn Dataplane>> {
     Ok(Box::new(Ebpf::open(settings, object::EMBEDDED)?))

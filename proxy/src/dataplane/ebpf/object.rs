@@ -22,6 +22,7 @@ pub(super) const CODES: &str = "shunt_codes";
 pub(super) const COUNTERS: &str = "shunt_counters";
 pub(super) const FLOWS: &str = "shunt_flows";
 pub(super) const LINKS: &str = "shunt_links";
+pub(super) const QUEUES: &str = "shunt_queues";
 pub(super) const REPORTS: &str = "shunt_reports";
 pub(super) const REVOKED: &str = "shunt_revoked";
 pub(super) const SERVICES: &str = "shunt_services";

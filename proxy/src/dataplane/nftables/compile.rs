@@ -1,19 +1,23 @@
 //! From a plan or a change to edits. Nothing here touches the kernel.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use super::edit::{Edit, Edits, ElementChange, SchemaChange};
-use super::layout::{RuleOptions, SetId, TableContents, Tags, UseCounts, hairpin, route_elements};
-use super::model::{Element, TableSummary};
+use super::layout::{
+    Rotations, RuleOptions, SetId, TableContents, Tags, UseCounts, hairpin, route_elements,
+};
+use super::model::{Element, TableSchema, TableSummary};
 use crate::net::Family;
 use crate::plan::{Change, FamilyPlan, Frontend, Route};
 
-/// What is remembered of one family's table. It does not grow with the cluster.
+/// What is remembered of one family's table. Only its rotations grow with the cluster.
 pub(super) struct CompiledTable {
     family: Family,
     options: RuleOptions,
     use_counts: UseCounts,
+    rotations: Rotations,
+    /// Without the rotations' chains.
     summary: TableSummary,
 }
 
@@ -28,7 +32,7 @@ impl CompiledTable {
         edits: &mut dyn Edits,
     ) -> Result<CompiledTable, E> {
         let table = &contents.table(options);
-        let (family, summary) = (table.family, table.summary());
+        let (family, mut summary) = (table.family, table.summary());
         let old = SchemaChange::starting_point(found, &summary, table, edits);
 
         let schema_change = SchemaChange { old: &old, new: &summary, table };
@@ -45,28 +49,56 @@ impl CompiledTable {
             change.push_to(edits, family, &set);
         }
         schema_change.after_elements(edits);
-        Ok(CompiledTable { family, options, use_counts: contents.use_counts, summary })
+        let TableContents { use_counts, rotations, .. } = contents;
+        rotations.chain_names().for_each(|name| drop(summary.chains.remove(&name)));
+        Ok(CompiledTable { family, options, use_counts, rotations, summary })
     }
 
     /// Pushes the edits for this family's part of `change`.
     pub(super) fn change(&mut self, change: &Change, shared: &FamilyPlan, edits: &mut dyn Edits) {
         let family = self.family;
         let mut elements = element_changes(change, family, self.options.tags);
+        let (old, rotations) = self.update_rotations(change, &mut elements);
+        let new = &rotations.summary();
+        let mut schema_changes = vec![SchemaChange { old: &old, new, table: &rotations }];
+
         let old_shards = self.use_counts.shards(family);
-        if !self.update_use_counts(change) {
-            return push_elements(edits, family, &elements);
-        }
-        elements
-            .entry(SetId::Shards)
-            .or_default()
-            .include(old_shards, self.use_counts.shards(family));
-        let table = &self.use_counts.table(family, shared, self.options);
-        let summary = table.summary();
-        let schema_change = SchemaChange { old: &self.summary, new: &summary, table };
-        schema_change.before_elements(edits);
+        let rebuilt = self.update_use_counts(change).then(|| {
+            let shards = elements.entry(SetId::Shards).or_default();
+            shards.include(old_shards, self.use_counts.shards(family));
+            let table = self.use_counts.table(family, shared, self.options);
+            (std::mem::replace(&mut self.summary, table.summary()), table)
+        });
+        let new = &self.summary;
+        schema_changes.extend(rebuilt.iter().map(|(old, table)| SchemaChange { old, new, table }));
+
+        schema_changes.iter().for_each(|change| change.before_elements(edits));
         push_elements(edits, family, &elements);
-        schema_change.after_elements(edits);
-        self.summary = summary;
+        schema_changes.iter().for_each(|change| change.after_elements(edits));
+    }
+
+    /// Adds the change of their turns to `elements`, and returns the chains of just those rotations
+    /// that `change` touches, before and after.
+    fn update_rotations(
+        &mut self,
+        change: &Change,
+        elements: &mut BTreeMap<SetId, ElementChange>,
+    ) -> (TableSummary, TableSchema) {
+        let (family, tags) = (self.family, self.options.tags);
+        let changes = || change.routes.iter().filter(|change| change.frontend.family() == family);
+        let (olds, news) =
+            (|| changes().flat_map(|it| &it.old), || changes().flat_map(|it| &it.new));
+        let old = self.rotations.named_by(olds().chain(news()), tags);
+        olds().for_each(|route| self.rotations.remove(route, tags));
+        news().for_each(|route| self.rotations.add(route, tags));
+        let new = self.rotations.named_by(olds().chain(news()), tags);
+
+        for set in BTreeSet::from_iter(old.sets().chain(new.sets())) {
+            elements.entry(set).or_default().include(old.elements(set), new.elements(set));
+        }
+        let table =
+            |of: Rotations| TableSchema { family, sets: Vec::new(), chains: of.chains().collect() };
+        (table(old).summary(), table(new))
     }
 
     /// True when an optional rule has gained its first user or lost its last.

@@ -32,7 +32,7 @@ use self::writer::TableWriter;
 use super::{Dataplane, Drift, xtables};
 use crate::config::DataplaneSettings;
 use crate::net::Family;
-use crate::plan::{Capabilities, Change, Plan};
+use crate::plan::{Capabilities, Change, Plan, Scheduler};
 
 pub(crate) use ebpf_table::{EBPF_TABLE, EbpfTable, TcpTimeouts};
 pub(crate) use gate::{empty_kube_proxy_table, has_kube_proxy_rules};
@@ -41,7 +41,15 @@ pub(crate) use render::render;
 pub(crate) use wire::read_kube_proxy;
 pub(crate) use writer::cannot_log;
 
-pub(crate) const CAPABILITIES: Capabilities = Capabilities::RANDOM_SLOT;
+pub(crate) const CAPABILITIES: Capabilities = Capabilities {
+    schedulers: &[
+        Scheduler::Random,
+        Scheduler::RoundRobin,
+        Scheduler::SourceHash,
+        Scheduler::FlowHash,
+    ],
+    ..Capabilities::RANDOM_SLOT
+};
 pub(crate) const KUBE_PROXY_TABLE: &str = "kube-proxy";
 
 struct Nftables {

@@ -10,7 +10,8 @@ use proptest::prelude::*;
 use super::*;
 use crate::net::Protocol;
 use crate::plan::samples::{
-    address, any_plan, every_kind, forward, forward_to, forward_weighted, plan_of, range, route,
+    address, any_scheduled_plan, every_kind, forward, forward_to, forward_weighted, plan_of, range,
+    route, scheduled,
 };
 use crate::plan::{Backend, Frontend, PodMatch, Route};
 use crate::testing::{in_new_network, seeded};
@@ -85,8 +86,8 @@ fn nft_loads_from_the_text_what_netlink_loads() {
         |_| Some(PodMatch::LinkPrefix("veth".into())),
         |_| None,
     ];
-    for pods in pod_matches {
-        let mut plan = every_kind();
+    for (first, pods) in pod_matches.into_iter().enumerate() {
+        let mut plan = scheduled(every_kind(), first);
         plan.families.iter_mut().for_each(|(family, shared)| shared.pods = pods(*family));
         let v4 = plan.families.get_mut(&Family::V4).unwrap();
         v4.localhost_node_ports = v4.pods.as_ref().and("127.0.0.0/8".parse().ok());
@@ -226,6 +227,58 @@ fn a_change_is_as_large_in_a_big_cluster_as_in_a_small_one() {
 }
 
 #[test]
+fn other_services_pass_the_same_rules_beside_schedulers() {
+    let plain = (cluster_ip(Family::V4, 31), route("plain", forward(Family::V4, 1..=7)));
+    let mut beside = scheduled(every_kind(), 0);
+    beside.routes.extend([plain.clone()]);
+    // The rules of `service` up to the one that leads to its shard, and that shard's.
+    let path = |plan: &Plan| {
+        let text = text(plan, Some(Family::V4));
+        let chain = |name| text.split(&format!("chain {name} {{")).nth(1)?.split("\n\t}").next();
+        let to_shard = chain("service")?.split("@service-shards").next()?.lines();
+        let rules = to_shard.filter(|rule| !rule.contains("affinity"));
+        Some(rules.chain(chain("service-pick-31")?.lines()).join("\n"))
+    };
+    assert_eq!(path(&beside).unwrap(), path(&plan_of([plain])).unwrap());
+}
+
+#[test]
+fn a_change_to_a_scheduled_service_is_small_in_any_cluster() {
+    for first in 0..4 {
+        let size = |services: u16| {
+            let plan = |pods| {
+                let routes = (0..services).map(|host| {
+                    let pods = forward(Family::V4, if host == 0 { 0..pods } else { 0..10 });
+                    (cluster_ip(Family::V4, host), route(&format!("s{host}"), pods))
+                });
+                scheduled(plan_of(routes), first)
+            };
+            let (old, new) = (plan(100), plan(101));
+            dry_run(&old, &DataplaneSettings::default())(&Change::between(&old, &new), &new)
+        };
+        let sizes = [size(10), size(200)];
+        assert!(sizes[0] == sizes[1] && sizes[0] < 12_000, "{first}: {sizes:?}");
+    }
+}
+
+#[test]
+fn a_missing_turn_or_a_changed_rotation_is_noticed_and_repaired() {
+    in_new_network(|| {
+        let web = (cluster_ip(Family::V4, 1), route("web", forward(Family::V4, 1..=3)));
+        let plan = scheduled(plan_of([web]), 0);
+        let (mut tables, right) = (written(&plan), listing());
+        let text = text(&plan, Some(Family::V4));
+        let name = |prefix| text.split_whitespace().rfind(|it| it.starts_with(prefix)).unwrap();
+        for (kind, name) in [("map", name("turns-")), ("chain", name("rotation-"))] {
+            nft(&[], &format!("flush {kind} ip shunt {name}"));
+            assert!(!tables.drift(&plan).unwrap().is_empty(), "{name} went unnoticed");
+            tables.reconcile(&plan).unwrap();
+            assert_eq!(listing(), right);
+        }
+    });
+}
+
+#[test]
 fn a_service_larger_than_one_message_is_written_changed_and_read_back() {
     in_new_network(|| {
         let plan =
@@ -311,7 +364,7 @@ proptest! {
     #![proptest_config(seeded(12))]
 
     #[test]
-    fn changes_one_by_one_end_as_one_full_sync(plans in prop::collection::vec(any_plan(), 1..6)) {
+    fn changes_one_by_one_end_as_one_full_sync(plans in prop::collection::vec(any_scheduled_plan(), 1..6)) {
         let empty = plan_of([]);
         let last = &plans[plans.len() - 1];
         let (stepwise, emptied) = in_new_network(|| {
@@ -329,7 +382,10 @@ proptest! {
     }
 
     #[test]
-    fn a_start_over_any_rules_ends_as_a_start_over_none(old in any_plan(), new in any_plan()) {
+    fn a_start_over_any_rules_ends_as_a_start_over_none(
+        old in any_scheduled_plan(),
+        new in any_scheduled_plan(),
+    ) {
         let adopted = in_new_network(|| {
             written(&old);
             written(&new);

@@ -1,12 +1,14 @@
 //! Compiles a plan into the entries of `shunt_services`, without I/O.
 
 use std::fmt::Write;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
 
 use shunt_maps::{Endpoint, PICK_CLASS, PICK_SLOTS, Pick};
 
 use crate::dataplane::ebpf::maps::address;
 use crate::net::{Family, Protocol};
-use crate::plan::{Backend, Change, Client, Frontend, Plan, Route};
+use crate::plan::{Action, Backend, Change, Client, Frontend, Plan, Pool, Route, Scheduler};
 
 pub(crate) fn entries(plan: &Plan) -> impl Iterator<Item = (Endpoint, Pick)> {
     plan.routes.iter().filter_map(|(frontend, route)| Some((key(frontend), pick(frontend, route)?)))
@@ -43,17 +45,38 @@ fn key(frontend: &Frontend) -> Endpoint {
 
 /// A frontend without backends has no entry, so traffic to it is never even reported.
 fn pick(frontend: &Frontend, route: &Route) -> Option<Pick> {
-    let slots = slots(route).len();
     (frontend.protocol != Protocol::Sctp && route.backends().next().is_some()).then(|| Pick {
-        slots: if slots <= PICK_SLOTS as usize { slots as u16 } else { 0 },
+        slots: slots(route).len() as u16,
         class: PICK_CLASS + u16::from(route.outside.is_some()),
+        padding: 0,
+        queue: queued_pool(frontend, route).map_or(0, |pool| queue_key(pool)),
     })
+}
+
+/// The pool from whose queue the program picks for this frontend.
+pub(super) fn queued_pool<'a>(frontend: &Frontend, route: &'a Route) -> Option<&'a Arc<Pool>> {
+    let has_queue = |pool: &&Arc<Pool>| pool.balancing.scheduler == Scheduler::LeastConnections;
+    pool(route).filter(has_queue).filter(|_| frontend.protocol != Protocol::Sctp)
+}
+
+pub(super) fn queue_key(pool: &Pool) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(&pool.id).max(1)
+}
+
+fn slots(route: &Route) -> &[Backend] {
+    pool(route).map_or(&[], |pool| pool.slots())
 }
 
 /// Under external policy Local the program picks for outside clients, who make nearly all of such
 /// a frontend's connections. nftables tells them from the others, and picks for those itself.
-fn slots(route: &Route) -> &[Backend] {
-    route.action_for(Client::Outside).backends()
+///
+/// Round robin and the hashes are left to nftables, which alone sees every client's connections,
+/// and each of them once.
+fn pool(route: &Route) -> Option<&Arc<Pool>> {
+    use Scheduler::{Default, LeastConnections, Random};
+    let Action::Forward(pool) = route.action_for(Client::Outside) else { return None };
+    let is_ours = matches!(pool.balancing.scheduler, Default | Random | LeastConnections);
+    (is_ours && pool.slots().len() <= PICK_SLOTS as usize).then_some(pool)
 }
 
 /// Each entry's slots, with the backend that each stands for. A `-` leaves the pick to nftables.
@@ -78,7 +101,6 @@ pub(crate) fn render(plan: &Plan, family: Option<Family>) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::Action;
     use crate::plan::samples::{self, forward, route};
 
     #[test]
@@ -100,6 +122,10 @@ mod tests {
         assert_eq!(entry(local(forward(Family::V4, [1]))), Some((1, 1)));
         assert_eq!(entry(local(Action::Drop)), Some((0, 1)));
         assert_eq!(entry(route("web", Action::Reject)), None);
+        let under = |it| route("web", samples::with_scheduler(it, &with(3).action));
+        assert_eq!(entry(under(Scheduler::LeastConnections)), Some((3, 0)));
+        assert_eq!(entry(under(Scheduler::RoundRobin)), Some((0, 0)));
+        assert_eq!(entry(under(Scheduler::SourceHash)), Some((0, 0)));
         assert_eq!(pick(&Frontend { protocol: Protocol::Sctp, ..tcp }, &with(3)), None);
     }
 }

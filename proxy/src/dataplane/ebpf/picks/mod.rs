@@ -5,18 +5,19 @@
 
 mod codes;
 mod entries;
+mod least_connections;
 
 use anyhow::Result;
-use aya::maps::Map;
 use rustc_hash::FxHashMap;
 use shunt_maps::{Endpoint, Pick};
 
 pub(super) use self::codes::{SlotCodes, slot_codes};
 use self::entries::EntryChange;
 pub(super) use self::entries::{changes, entries, is_picked_for, render};
+use self::least_connections::LeastConnections;
 use super::maps::{self, Resizable};
 use super::metrics;
-use super::object::SERVICES;
+use super::object::{Object, QUEUES, SERVICES};
 use crate::dataplane::Drift;
 use crate::plan::{Change, Plan};
 
@@ -25,11 +26,14 @@ const SMALLEST: usize = 1024;
 pub(super) struct ServiceMap {
     services: Resizable<Endpoint, Pick>,
     entries: usize,
+    least_connections: LeastConnections,
 }
 
 impl ServiceMap {
-    pub(super) fn adopt(outer: Map) -> Result<ServiceMap> {
-        Ok(ServiceMap { services: Resizable::adopt(SERVICES, outer)?, entries: 0 })
+    pub(super) fn adopt(object: &Object) -> Result<ServiceMap> {
+        let services = Resizable::adopt(SERVICES, object.map(SERVICES)?)?;
+        let least_connections = LeastConnections::new(object.map(QUEUES)?.try_into()?);
+        Ok(ServiceMap { services, entries: 0, least_connections })
     }
 
     pub(super) fn rebuild(&mut self, plan: &Plan) -> Result<()> {
@@ -37,11 +41,12 @@ impl ServiceMap {
         let capacity = (self.entries + self.entries / 4).max(SMALLEST).next_power_of_two();
         self.services.replace(capacity.try_into()?, entries(plan))?;
         self.report();
-        Ok(())
+        self.least_connections.rebuild(plan)
     }
 
     /// `plan` includes `change`.
     pub(super) fn apply(&mut self, change: &Change, plan: &Plan) -> Result<()> {
+        self.least_connections.apply(change)?;
         for EntryChange { key, old, new } in changes(change) {
             self.entries = self.entries + usize::from(new.is_some()) - usize::from(old.is_some());
             match new {

@@ -282,8 +282,12 @@ impl Programs {
     }
 
     pub fn serve(&self, packet: &Packet, slots: u16) {
+        self.serve_with(packet, slots, 0);
+    }
+
+    pub fn serve_with(&self, packet: &Packet, slots: u16, queue: u64) {
         let outer = self.object.map(SERVICES).unwrap();
-        let entry = (packet.tuple().target(), Pick { slots, class: PICK_CLASS });
+        let entry = (packet.tuple().target(), Pick { slots, class: PICK_CLASS, padding: 0, queue });
         Resizable::<Endpoint, Pick>::adopt(SERVICES, outer).unwrap().replace(1, [entry]).unwrap();
     }
 }

@@ -19,7 +19,7 @@ use crate::testing::{in_new_network, seeded};
 
 fn services() -> (Object, ServiceMap) {
     let object = Object::open(EMBEDDED, None).unwrap();
-    let services = ServiceMap::adopt(object.map(SERVICES).unwrap()).unwrap();
+    let services = ServiceMap::adopt(&object).unwrap();
     (object, services)
 }
 
@@ -56,7 +56,7 @@ fn changes_one_by_one_leave_what_a_rebuild_would() {
     let empty = Plan::default();
     services.rebuild(&empty).unwrap();
     let services = std::cell::RefCell::new(services);
-    let plans = proptest::collection::vec(samples::any_plan(), 1..4);
+    let plans = proptest::collection::vec(samples::any_scheduled_plan(), 1..4);
     let outcome = TestRunner::new(seeded(64)).run(&plans, |plans| {
         let (mut services, mut old) = (services.borrow_mut(), &empty);
         for new in plans.iter().chain([&empty]) {

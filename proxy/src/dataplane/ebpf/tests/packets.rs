@@ -7,13 +7,13 @@ use aya::maps::Array;
 use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
 use shunt_maps::{
-    BridgeEntry, Control, Decline, Dependency, FlowState, Link, PICK_CLASS, Report, ReportKind,
-    Shortcut,
+    BridgeEntry, Control, Decline, Dependency, FlowState, Link, PICK_CLASS, PickQueue, Report,
+    ReportKind, Shortcut,
 };
 
 use super::harness::*;
 use crate::dataplane::ebpf::maps::{self, Hash};
-use crate::dataplane::ebpf::object::{BRIDGED, REVOKED};
+use crate::dataplane::ebpf::object::{BRIDGED, QUEUES, REVOKED};
 use crate::dataplane::ebpf::picks::slot_codes;
 use crate::net::Protocol;
 use crate::testing::seeded;
@@ -250,6 +250,26 @@ fn only_a_busy_flow_to_a_frontend_is_reported_and_ever_more_rarely() {
             vec![(packet.tuple(), ReportKind::BUSY); doublings]
         );
         assert_eq!(reported_after(&packet, 254), [(packet.tuple(), ReportKind::VERY_BUSY); 2]);
+    });
+}
+
+#[test]
+fn each_new_connection_takes_the_next_slot_of_its_pools_queue() {
+    with_programs(|programs, packet| {
+        let mut queue = PickQueue { length: 3, ..bytemuck::Zeroable::zeroed() };
+        queue.slots[..3].copy_from_slice(&[2, 2, 1]);
+        typed::<Hash<u64, PickQueue>>(&programs.object, QUEUES).insert(9, queue, 0).unwrap();
+        programs.serve_with(&packet, 3, 9);
+        let codes = slot_codes();
+        let slot_from = |port| {
+            let from = std::net::SocketAddr::new(packet.from.ip(), port);
+            let first = Packet { flags: SYN, from, ..packet.clone() }.bytes();
+            let priority = programs.run_with("shunt_ingress", &first, 0).unwrap().2;
+            (priority != 0).then(|| codes.iter().position(|code| *code == priority as u16).unwrap())
+        };
+        // A packet that is repeated takes none.
+        let slots = [1, 1, 2, 1, 3, 4].map(slot_from);
+        assert_eq!(slots, [Some(2), None, Some(2), None, Some(1), None]);
     });
 }
 

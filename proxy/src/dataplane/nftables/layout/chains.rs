@@ -7,7 +7,7 @@ use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 use super::UseCounts;
 use super::elements::{PRIORITY_TAG_PREFIX, SHARD_MASK, ending_in, shard_chain};
 use super::refusal;
-use super::sets::{KeyKind, MASQUERADES, SetId, Tags, Traffic};
+use super::sets::{Choice, KeyKind, MASQUERADES, SetId, Tags, Traffic};
 use crate::config::{DataplaneSettings, Marks};
 use crate::dataplane::nftables::model::Address::{Destination, Source};
 use crate::dataplane::nftables::model::{
@@ -76,9 +76,9 @@ pub(super) fn build(
     builder.chains
 }
 
-struct Builder<'a> {
+pub(super) struct Builder<'a> {
     family: Family,
-    use_counts: &'a UseCounts,
+    pub use_counts: &'a UseCounts,
     pods: Option<&'a PodMatch>,
     marks: Marks,
     takes_picks: bool,
@@ -216,10 +216,11 @@ impl Builder<'_> {
             }
             let shard = Expr::Masked(Destination, ending_in(SHARD_MASK, self.family));
             rules.push(rule([Statement::VerdictMap(shard, SetId::Shards.name())]));
-            rules.push(rule([self.refuse(Reason::LocalPolicy)]));
         } else {
             rules.extend(self.pick_backend(traffic, SetId::Backends(traffic, None)));
         }
+        rules.extend(self.schedule(traffic, Choice::Backend));
+        rules.push(rule([self.refuse(Reason::LocalPolicy)]));
         rules
     }
 
@@ -234,7 +235,12 @@ impl Builder<'_> {
 
     /// The test for a pick by eBPF among this traffic's slots, and the lookup of that slot. The
     /// map holds only backends that the client may reach, so a stale pick can only miss.
-    fn picked(&self, traffic: Traffic, frontend: &Expr, slots: SetId) -> Option<(Statement, Expr)> {
+    pub(super) fn picked(
+        &self,
+        traffic: Traffic,
+        frontend: &Expr,
+        slots: SetId,
+    ) -> Option<(Statement, Expr)> {
         (self.takes_picks && self.use_counts.uses(slots)).then(|| {
             let class = PICK_CLASS + u16::from(traffic.outside);
             let of = Box::new(Expr::PriorityMinor);
@@ -254,7 +260,7 @@ impl Builder<'_> {
         let counts = self.use_counts.numbers(slots).rev().filter(|count| *count > 1);
         let counts = counts.chain(self.use_counts.uses(slots).then_some(1));
         let draws = counts.map(|count| frontend.and(Expr::Random(count)).lookup(slots.name()));
-        draws.map(take).chain([rule([self.refuse(Reason::LocalPolicy)])]).collect()
+        draws.map(take).collect()
     }
 
     /// Affinity needs the result of one lookup as the key of the next, and nftables has no
@@ -284,7 +290,7 @@ impl Builder<'_> {
             rule([has_pick, take, count, jump(pinned.clone())])
         }));
         rules.extend(self.pick(frontend, candidates, try_tag));
-        self.add(format_smolstr!("{traffic}-affinity"), rules)
+        self.finish_affinity(traffic, Choice::Tag, rules, pinned)
     }
 
     /// The same with one variable, the packet's priority. It holds the backend's tag.
@@ -302,6 +308,21 @@ impl Builder<'_> {
         let try_tag = |tag| rule([Statement::SetPriority(tag), jump(pinned.clone())]);
         let mut rules = vec![try_tag(key.lookup(pins))];
         rules.extend(self.pick(frontend, SetId::PriorityCandidates(traffic), try_tag));
+        self.finish_affinity(traffic, Choice::PriorityTag, rules, pinned)
+    }
+
+    /// A scheduler makes the pick for a client that the `rules` have not served.
+    fn finish_affinity(
+        &mut self,
+        traffic: Traffic,
+        choice: Choice,
+        mut rules: Vec<Rule>,
+        pinned: SmolStr,
+    ) -> SmolStr {
+        if let Some(schedule) = self.schedule(traffic, choice) {
+            rules.extend([schedule, rule([jump(pinned)])]);
+        }
+        rules.push(rule([self.refuse(Reason::LocalPolicy)]));
         self.add(format_smolstr!("{traffic}-affinity"), rules)
     }
 
@@ -355,7 +376,7 @@ impl Builder<'_> {
         self.chains.push(Chain { name, hook: Some(hook), rules });
     }
 
-    fn add(&mut self, name: SmolStr, rules: Vec<Rule>) -> SmolStr {
+    pub(super) fn add(&mut self, name: SmolStr, rules: Vec<Rule>) -> SmolStr {
         self.chains.push(Chain { name: name.clone(), hook: None, rules });
         name
     }
@@ -367,7 +388,7 @@ fn hashed(key: Expr) -> Expr {
     hash(1).and(hash(2))
 }
 
-fn pick_counter() -> Object {
+pub(super) fn pick_counter() -> Object {
     Object::Counter(PICK_COUNTER.into())
 }
 
@@ -378,11 +399,11 @@ fn tag_service(traffic: Traffic) -> Statement {
     )
 }
 
-fn frontend(kind: KeyKind) -> Expr {
+pub(super) fn frontend(kind: KeyKind) -> Expr {
     frontend_at(kind, Expr::Header(Destination))
 }
 
-fn original_frontend(kind: KeyKind) -> Expr {
+pub(super) fn original_frontend(kind: KeyKind) -> Expr {
     frontend_at(kind, Expr::Original(Destination))
 }
 
@@ -398,14 +419,14 @@ fn is(kind: KeyKind, set: impl FnOnce(KeyKind) -> SetId) -> Statement {
     Statement::In(frontend(kind), set(kind).name())
 }
 
-fn goto(chain: SmolStr) -> Statement {
+pub(super) fn goto(chain: SmolStr) -> Statement {
     Statement::Verdict(Verdict::Goto(chain))
 }
 
-fn jump(chain: SmolStr) -> Statement {
+pub(super) fn jump(chain: SmolStr) -> Statement {
     Statement::Verdict(Verdict::Jump(chain))
 }
 
-fn rule<const N: usize>(statements: [Statement; N]) -> Rule {
+pub(super) fn rule<const N: usize>(statements: [Statement; N]) -> Rule {
     Rule(statements.into())
 }

@@ -6,10 +6,11 @@ use itertools::Itertools;
 use sha2::{Digest, Sha256};
 use smol_str::{SmolStr, format_smolstr};
 
-use super::sets::{KeyKind, SetId, Tags, Traffic};
+use super::rotations::RotationId;
+use super::sets::{Choice, HashKey, KeyKind, Role, SetId, Tags, Traffic};
 use crate::dataplane::nftables::model::{Data, Element, PackedFields};
 use crate::net::Family;
-use crate::plan::{Action, Backend, Frontend, Masquerade, Route};
+use crate::plan::{Action, Backend, Frontend, HashTable, Masquerade, Pool, Route, Scheduler};
 
 /// The bits of an address that choose its shard. The kernel lists a set in time that grows with
 /// the square of its size, so one map of all backends could not be read back on a large cluster.
@@ -48,20 +49,10 @@ pub(crate) fn route_elements<'a>(
     for (outside, action) in [(false, Some(&route.action)), (true, route.outside.as_ref())] {
         let traffic = Traffic { kind, outside };
         match action {
-            Some(Action::Forward(_)) if route.affinity.is_some() && tags == Tags::InPriority => {
-                let sticky = [SetId::Timeouts, SetId::PriorityCandidates, SetId::PriorityTagged];
-                sets.extend(sticky.map(|set| set(traffic)));
-                sets.push(SetId::FrontendPins);
-            }
-            Some(Action::Forward(_)) if route.affinity.is_some() => {
-                let sticky = [SetId::Affinity, SetId::Timeouts, SetId::Candidates, SetId::Tagged];
-                sets.extend(sticky.map(|set| set(traffic)));
-            }
-            Some(Action::Forward(_)) => {
-                sets.push(SetId::Backends(
-                    traffic,
-                    (traffic == Traffic::MAIN).then(|| shard(frontend.ip)),
-                ));
+            Some(Action::Forward(pool)) => {
+                let choice = Choice::of(route, tags);
+                sets.extend(affinity_sets(traffic, choice));
+                add_pick_sets(&mut sets, frontend, pool, traffic, choice);
             }
             Some(Action::Reject) => sets.push(SetId::Rejected(kind)),
             // A connection that finds no backend is dropped.
@@ -71,16 +62,59 @@ pub(crate) fn route_elements<'a>(
     sets.into_iter().map(|set| RouteElements { set, frontend, route }).collect()
 }
 
+fn affinity_sets(traffic: Traffic, choice: Choice) -> impl Iterator<Item = SetId> {
+    let sets = match choice {
+        Choice::Backend => None,
+        Choice::Tag => {
+            Some([SetId::Affinity, SetId::Timeouts, SetId::Tagged].map(|it| it(traffic)))
+        }
+        Choice::PriorityTag => {
+            Some([SetId::Timeouts(traffic), SetId::PriorityTagged(traffic), SetId::FrontendPins])
+        }
+    };
+    sets.into_iter().flatten()
+}
+
+fn add_pick_sets(
+    sets: &mut Vec<SetId>,
+    frontend: &Frontend,
+    pool: &Pool,
+    traffic: Traffic,
+    choice: Choice,
+) {
+    let set = |role| SetId::Scheduled(traffic, choice, role);
+    let hashed = |key| {
+        let roles = [Role::Hashed(key), Role::Slots, Role::SlotCounts];
+        roles.into_iter().chain(HashTable::of(pool).map(Role::Table)).map(set)
+    };
+    sets.extend(RotationId::of(pool, choice).map(RotationId::turns));
+    match pool.balancing.scheduler {
+        Scheduler::RoundRobin => sets.push(set(Role::Rotations)),
+        Scheduler::LeastConnections => sets.extend([Role::Rotations, Role::Offers].map(set)),
+        Scheduler::SourceHash => sets.extend(hashed(HashKey::Source)),
+        Scheduler::FlowHash => sets.extend(hashed(HashKey::Flow)),
+        Scheduler::Default | Scheduler::Random => sets.push(match choice {
+            Choice::Backend => {
+                SetId::Backends(traffic, (traffic == Traffic::MAIN).then(|| shard(frontend.ip)))
+            }
+            Choice::Tag => SetId::Candidates(traffic),
+            Choice::PriorityTag => SetId::PriorityCandidates(traffic),
+        }),
+    }
+}
+
 impl RouteElements<'_> {
     /// The optional rule that these elements need, as `UseCounts` identifies it.
     pub(super) fn optional_rule(&self) -> Option<(SetId, u32)> {
         let number = match self.set {
             SetId::Backends(traffic, _)
             | SetId::Candidates(traffic)
-            | SetId::PriorityCandidates(traffic) => self.slots(traffic).len() as u32,
+            | SetId::PriorityCandidates(traffic)
+            | SetId::Scheduled(traffic, _, Role::SlotCounts) => self.slots(traffic).len() as u32,
             SetId::Timeouts(_) => self.timeout(),
             SetId::Sources(..) | SetId::Affinity(_) | SetId::Tagged(_) => 0,
             SetId::FrontendPins | SetId::PriorityTagged(_) => 0,
+            SetId::Scheduled(..) | SetId::Turns(..) => 0,
             _ => return None,
         };
         Some((self.set, number))
@@ -90,7 +124,6 @@ impl RouteElements<'_> {
         let Frontend { ip, port, protocol } = *self.frontend;
         let key = if self.frontend.is_node_port() { PackedFields::EMPTY } else { words(ip) };
         let key = key.protocol(protocol).port(port);
-        let target = |backend: &Backend| words(backend.ip).port(backend.port);
         match self.set {
             SetId::Sources(_, length) => {
                 let ranges = self.route.allowed_sources.iter().flat_map(|ranges| ranges.iter());
@@ -98,19 +131,14 @@ impl RouteElements<'_> {
                 elements.extend(ranges.map(|range| member(key.address(range.network()))));
             }
             SetId::Backends(traffic, _) => {
-                let slots = self.slots(traffic).iter().zip(0..);
-                elements.extend(slots.map(|(to, slot)| entry(key.number(slot), target(to))));
+                self.slot_entries(key, traffic, Choice::Backend, elements)
             }
             SetId::Affinity(_) => {
                 let name = format!("{}/{protocol}", self.route.service);
                 elements.push(entry(key, words(hashed(&name, Family::of(ip)))));
             }
             SetId::Timeouts(_) => elements.push(member(key.number(self.timeout()))),
-            SetId::Candidates(traffic) => {
-                let sorted = self.action(traffic).sorted_backends();
-                let slots = self.slots(traffic).iter().map(|to| tag(to, &sorted)).zip(0..);
-                elements.extend(slots.map(|(tag, slot)| entry(key.number(slot), words(tag))));
-            }
+            SetId::Candidates(traffic) => self.slot_entries(key, traffic, Choice::Tag, elements),
             SetId::Tagged(traffic) => {
                 let sorted = self.action(traffic).sorted_backends();
                 let backends =
@@ -118,18 +146,47 @@ impl RouteElements<'_> {
                 elements.extend(backends.map(|(tag, to)| entry(key.address(tag), target(to))));
             }
             SetId::PriorityCandidates(traffic) => {
-                let tags = self.slots(traffic).iter().map(priority_tag);
-                let tags = tags.map(|tag| PackedFields::EMPTY.number(tag)).zip(0..);
-                elements.extend(tags.map(|(tag, slot)| entry(key.number(slot), tag)));
+                self.slot_entries(key, traffic, Choice::PriorityTag, elements);
             }
             SetId::PriorityTagged(traffic) => {
                 let sorted = self.action(traffic).sorted_backends();
                 let backends = sorted.iter().unique_by(|to| priority_tag(to));
                 elements.extend(backends.map(|to| entry(key.number(priority_tag(to)), target(to))));
             }
-            SetId::FrontendPins => {}
+            SetId::Scheduled(traffic, choice, role) => {
+                let Some(pool) = self.action(traffic).pool() else { return };
+                match role {
+                    Role::Rotations => elements.extend(
+                        RotationId::of(pool, choice)
+                            .map(|id| Element { key, data: Data::Jump(id.chain_name()) }),
+                    ),
+                    Role::Offers | Role::Slots => self.slot_entries(key, traffic, choice, elements),
+                    Role::Hashed(_) => elements.push(member(key)),
+                    Role::Table(table) => {
+                        let (value, entries) = (chosen(pool, choice), table.entries(pool));
+                        elements.extend(entries.map(|(at, to)| entry(key.number(at), value(&to))));
+                    }
+                    Role::SlotCounts => {
+                        elements.push(member(key.number(pool.slots().len() as u32)))
+                    }
+                }
+            }
+            // Packets fill the one, and the other's elements belong to pools.
+            SetId::FrontendPins | SetId::Turns(..) => {}
             _ => elements.push(member(key)),
         }
+    }
+
+    fn slot_entries(
+        &self,
+        key: PackedFields,
+        traffic: Traffic,
+        choice: Choice,
+        elements: &mut Vec<Element>,
+    ) {
+        let Some(pool) = self.action(traffic).pool() else { return };
+        let (value, slots) = (chosen(pool, choice), pool.slots().iter().zip(0..));
+        elements.extend(slots.map(|(to, slot)| entry(key.number(slot), value(to))));
     }
 
     fn slots(&self, traffic: Traffic) -> &[Backend] {
@@ -144,6 +201,20 @@ impl RouteElements<'_> {
     fn timeout(&self) -> u32 {
         self.route.affinity.map_or(0, u32::from)
     }
+}
+
+/// Gives the value that a pick of one of the pool's backends yields.
+pub(super) fn chosen(pool: &Pool, choice: Choice) -> impl Fn(&Backend) -> PackedFields {
+    let sorted = (choice == Choice::Tag).then(|| pool.sorted_backends());
+    move |backend| match &sorted {
+        Some(sorted) => words(tag(backend, sorted)),
+        None if choice == Choice::Backend => target(backend),
+        None => PackedFields::EMPTY.number(priority_tag(backend)),
+    }
+}
+
+fn target(backend: &Backend) -> PackedFields {
+    words(backend.ip).port(backend.port)
 }
 
 /// What stands for `backend` in an address field. That is its own address, unless the pool's
@@ -202,7 +273,7 @@ pub(super) fn shard_chain(shard: u8) -> SmolStr {
 /// The element that leads to `set`, if that is a shard.
 pub(super) fn shard_entry(set: SetId, family: Family) -> Option<Element> {
     let SetId::Backends(_, Some(shard)) = set else { return None };
-    Some(Element { key: words(ending_in(shard, family)), data: Data::Goto(shard_chain(shard)) })
+    Some(Element { key: words(ending_in(shard, family)), data: Data::Jump(shard_chain(shard)) })
 }
 
 pub(crate) fn address(address: IpAddr) -> Element {
@@ -221,6 +292,6 @@ fn member(key: PackedFields) -> Element {
     Element { key, data: Data::None }
 }
 
-fn entry(key: PackedFields, value: PackedFields) -> Element {
+pub(super) fn entry(key: PackedFields, value: PackedFields) -> Element {
     Element { key, data: Data::Value(value) }
 }

@@ -2,11 +2,13 @@
 //!
 //! A frontend is only set elements, never a rule. None of those elements names a chain, because
 //! the kernel rechecks every such element whenever one is added.
-//! The rules depend only on the [`UseCounts`].
+//! The rules depend only on the [`UseCounts`]. The [`Rotations`] are the exception to both.
 
 mod chains;
 mod elements;
 mod refusal;
+mod rotations;
+mod schedulers;
 mod sets;
 mod use_counts;
 
@@ -21,6 +23,7 @@ pub(super) use chains::{
 };
 pub(super) use elements::{RouteElements, address, hairpin, route_elements};
 pub(super) use refusal::chain as refusal_chain;
+pub(super) use rotations::Rotations;
 pub(super) use sets::{SetId, Tags};
 pub(super) use use_counts::UseCounts;
 
@@ -51,6 +54,7 @@ impl UseCounts {
 /// One family of a whole plan, indexed so that its elements can be made one set at a time.
 pub(super) struct TableContents<'a> {
     pub use_counts: UseCounts,
+    pub rotations: Rotations,
     plan: &'a Plan,
     shared: &'a FamilyPlan,
     family: Family,
@@ -62,6 +66,7 @@ impl<'a> TableContents<'a> {
         let shared = plan.families.get(&family)?;
         let mut contents = TableContents {
             use_counts: UseCounts::default(),
+            rotations: Rotations::default(),
             plan,
             shared,
             family,
@@ -69,6 +74,7 @@ impl<'a> TableContents<'a> {
         };
         for (frontend, route) in plan.routes_of(family) {
             contents.use_counts.add(frontend, route, tags);
+            contents.rotations.add(route, tags);
             for part in route_elements(frontend, route, tags) {
                 contents.route_elements.entry(part.set).or_default().push(part);
             }
@@ -77,12 +83,15 @@ impl<'a> TableContents<'a> {
     }
 
     pub(super) fn table(&self, options: RuleOptions) -> TableSchema {
-        self.use_counts.table(self.family, self.shared, options)
+        let mut table = self.use_counts.table(self.family, self.shared, options);
+        table.chains.extend(self.rotations.chains());
+        table
     }
 
     pub(super) fn elements(&self, set: SetId) -> Vec<Element> {
         match set {
             SetId::Shards => self.use_counts.shards(self.family),
+            SetId::Turns(..) => self.rotations.elements(set),
             SetId::NodePortAddresses => {
                 self.shared.node_port_addresses.iter().copied().map(elements::address).collect()
             }

@@ -6,7 +6,7 @@ use smol_str::{SmolStr, ToSmolStr};
 
 use crate::dataplane::nftables::model::{DataType, Field, Set};
 use crate::net::Family;
-use crate::plan::{Frontend, Masquerade};
+use crate::plan::{Frontend, HashTable, Masquerade, Route};
 
 /// The limit on affinity pins in one family. Beyond it, new clients are served without a pin.
 const MAX_PINS: u32 = 1 << 20;
@@ -82,6 +82,61 @@ pub(crate) enum SetId {
     FrontendPins,
     PriorityCandidates(Traffic),
     PriorityTagged(Traffic),
+    /// For pools with a scheduler, these replace `Backends` and the candidates.
+    Scheduled(Traffic, Choice, Role),
+    /// A rotation and a turn of it, to a choice. There is a map per shard.
+    Turns(Choice, u8),
+}
+
+/// What a pick yields.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Choice {
+    Backend,
+    /// With affinity, under [`Tags::InAddresses`].
+    Tag,
+    PriorityTag,
+}
+
+impl Choice {
+    pub(super) fn of(route: &Route, tags: Tags) -> Choice {
+        match (route.affinity, tags) {
+            (None, _) => Choice::Backend,
+            (Some(_), Tags::InAddresses) => Choice::Tag,
+            (Some(_), Tags::InPriority) => Choice::PriorityTag,
+        }
+    }
+
+    fn data(self) -> DataType {
+        DataType::Fields(match self {
+            Choice::Backend => &[Field::Address, Field::Port],
+            Choice::Tag => &[Field::Address],
+            Choice::PriorityTag => &[Field::Priority],
+        })
+    }
+}
+
+/// What a scheduler uses a set for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Role {
+    /// A frontend, to the chain of its pool's rotation.
+    Rotations,
+    /// A frontend with least connections and a slot that eBPF may pick, to a choice.
+    Offers,
+    /// The frontends that hash this.
+    Hashed(HashKey),
+    /// A hashed frontend and an entry of this table, to a choice.
+    Table(HashTable),
+    /// A hashed frontend and a slot, to a choice.
+    Slots,
+    /// A hashed frontend and its count of slots.
+    SlotCounts,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum HashKey {
+    Source,
+    /// The source and its port.
+    Flow,
 }
 
 /// Where the affinity chains keep a lookup's result for the next one.
@@ -118,7 +173,7 @@ impl SetId {
     }
 
     pub(crate) fn definition(self, family: Family) -> Set {
-        use Field::{Address, Number, Port, Priority};
+        use Field::{Address, Number, Port, Priority, Protocol};
         let (tag, backend) = (DataType::Fields(&[Address]), DataType::Fields(&[Address, Port]));
         let (key, data) = match self {
             SetId::NodePortAddresses | SetId::Heartbeat => (vec![Address], DataType::None),
@@ -142,6 +197,13 @@ impl SetId {
                 (traffic.kind.key(&[Number]), DataType::Fields(&[Priority]))
             }
             SetId::PriorityTagged(traffic) => (traffic.kind.key(&[Priority]), backend),
+            SetId::Scheduled(Traffic { kind, .. }, choice, role) => match role {
+                Role::Rotations => (kind.key(&[]), DataType::Verdict),
+                Role::Hashed(_) => (kind.key(&[]), DataType::None),
+                Role::SlotCounts => (kind.key(&[Number]), DataType::None),
+                Role::Offers | Role::Table(_) | Role::Slots => (kind.key(&[Number]), choice.data()),
+            },
+            SetId::Turns(choice, _) => (vec![Number, Number, Protocol, Number], choice.data()),
         };
         Set { name: self.name(), key, data, dynamic_size: self.dynamic_size() }
     }
@@ -169,6 +231,31 @@ impl fmt::Display for KeyKind {
 impl fmt::Display for Traffic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}", self.kind, if self.outside { "-outside" } else { "" })
+    }
+}
+
+/// The part of a name.
+impl fmt::Display for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Choice::Backend => "",
+            Choice::Tag => "-affinity",
+            Choice::PriorityTag => "-priority",
+        })
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Role::Rotations => f.write_str("rotations"),
+            Role::Offers => f.write_str("offers"),
+            Role::Hashed(HashKey::Source) => f.write_str("source-hash"),
+            Role::Hashed(HashKey::Flow) => f.write_str("flow-hash"),
+            Role::Table(table) => write!(f, "hash-{}", table.number),
+            Role::Slots => f.write_str("hash-slots"),
+            Role::SlotCounts => f.write_str("hash-counts"),
+        }
     }
 }
 
@@ -203,6 +290,8 @@ impl fmt::Display for SetId {
             SetId::FrontendPins => f.write_str("frontend-pins"),
             SetId::PriorityCandidates(traffic) => write!(f, "{traffic}-priority-candidates"),
             SetId::PriorityTagged(traffic) => write!(f, "{traffic}-priority-tagged"),
+            SetId::Scheduled(traffic, choice, role) => write!(f, "{traffic}{choice}-{role}"),
+            SetId::Turns(choice, shard) => write!(f, "turns{choice}-{shard}"),
         }
     }
 }

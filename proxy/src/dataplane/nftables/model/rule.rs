@@ -107,6 +107,12 @@ pub(crate) enum Expr {
     Protocol,
     /// The destination port.
     Port,
+    SourcePort,
+    /// Counts through `modulus` numbers from `offset`, one for each packet that gets this far.
+    Counter {
+        modulus: u32,
+        offset: u32,
+    },
     /// From zero to just below this.
     Random(u32),
     /// nft takes no literal inside a key, so this is a random number with one choice.
@@ -146,6 +152,10 @@ impl Expr {
             Expr::Masked(address, mask) => write!(f, "{ip} {address} & {mask}"),
             Expr::Protocol => f.write_str("meta l4proto"),
             Expr::Port => f.write_str("th dport"),
+            Expr::SourcePort => f.write_str("th sport"),
+            Expr::Counter { modulus, offset } => {
+                write!(f, "numgen inc mod {modulus} offset {offset}")
+            }
             Expr::Random(modulus) => write!(f, "numgen random mod {modulus}"),
             Expr::Constant(value) => write!(f, "numgen random mod 1 offset {value}"),
             Expr::Priority => f.write_str("meta priority"),

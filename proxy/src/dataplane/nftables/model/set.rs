@@ -57,7 +57,7 @@ pub(crate) struct Element {
 pub(crate) enum Data {
     None,
     Value(PackedFields),
-    Goto(SmolStr),
+    Jump(SmolStr),
 }
 
 /// Fields one after another, each padded to four bytes, as they lie in the kernel's registers.
@@ -215,7 +215,7 @@ impl Set {
                 (Data::Value(value), DataType::Fields(fields)) => {
                     write!(f, " : {}", value.text(fields, family))
                 }
-                (Data::Goto(chain), _) => write!(f, " : goto {chain}"),
+                (Data::Jump(chain), _) => write!(f, " : jump {chain}"),
                 _ => Ok(()),
             }
         })

@@ -73,7 +73,7 @@ impl Program<'_, '_> {
             }
             Statement::WithinRate(rate) => self.limit(*rate),
             Statement::OneIn(interval) => {
-                self.numgen(*interval, 0, Register::FIRST);
+                self.numgen(libc::NFT_NG_RANDOM, *interval, 0, Register::FIRST);
                 self.compare(true, &[0; 4]);
             }
             // GROUP
@@ -164,8 +164,12 @@ impl Program<'_, '_> {
             Expr::OriginalSourcePort => self.of_original(libc::NFT_CT_PROTO_SRC, to),
             Expr::Protocol => self.meta(libc::NFT_META_L4PROTO, to),
             Expr::Port => self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2, to),
-            Expr::Random(modulus) => self.numgen(*modulus, 0, to),
-            Expr::Constant(value) => self.numgen(1, *value, to),
+            Expr::SourcePort => self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 2, to),
+            Expr::Counter { modulus, offset } => {
+                self.numgen(libc::NFT_NG_INCREMENTAL, *modulus, *offset, to);
+            }
+            Expr::Random(modulus) => self.numgen(libc::NFT_NG_RANDOM, *modulus, 0, to),
+            Expr::Constant(value) => self.numgen(libc::NFT_NG_RANDOM, 1, *value, to),
             Expr::Priority => self.meta(libc::NFT_META_PRIORITY, to),
             Expr::PriorityMinor => {
                 self.meta(libc::NFT_META_PRIORITY, to);
@@ -310,10 +314,9 @@ impl Program<'_, '_> {
         self.plain("fib", &[(1, FIRST), (2, RESULT_ADDRESS_TYPE), (3, OF_SOURCE)]);
     }
 
-    fn numgen(&mut self, modulus: u32, offset: u32, to: Register) {
-        let random = libc::NFT_NG_RANDOM as u32;
+    fn numgen(&mut self, kind: i32, modulus: u32, offset: u32, to: Register) {
         // DREG, MODULUS, TYPE, OFFSET
-        self.plain("numgen", &[(1, to.number()), (2, modulus), (3, random), (4, offset)]);
+        self.plain("numgen", &[(1, to.number()), (2, modulus), (3, kind as u32), (4, offset)]);
     }
 
     fn hash(&mut self, of: &Expr, modulus: u32, seed: u32, to: Register) {

@@ -104,14 +104,14 @@ fn items(reply: &[u8]) -> impl Iterator<Item = &[u8]> {
 fn parse_element(item: &[u8]) -> Option<Element> {
     let words = |nested| PackedFields::from_bytes(attribute(nested, data::VALUE)?);
     let data = attribute(item, element::DATA)
-        .and_then(|nested| words(nested).map(Data::Value).or_else(|| goto(nested).map(Data::Goto)));
+        .and_then(|nested| words(nested).map(Data::Value).or_else(|| jump(nested).map(Data::Jump)));
     Some(Element { key: words(attribute(item, element::KEY)?)?, data: data.unwrap_or(Data::None) })
 }
 
-fn goto(nested: &[u8]) -> Option<SmolStr> {
+fn jump(nested: &[u8]) -> Option<SmolStr> {
     let verdict = attribute(nested, data::VERDICT)?;
-    let is_goto = number(verdict, data::VERDICT_CODE)? == libc::NFT_GOTO as u32;
-    text(verdict, data::VERDICT_CHAIN).filter(|_| is_goto).map(SmolStr::from)
+    let is_jump = number(verdict, data::VERDICT_CODE)? == libc::NFT_JUMP as u32;
+    text(verdict, data::VERDICT_CHAIN).filter(|_| is_jump).map(SmolStr::from)
 }
 
 pub(super) fn number(reply: &[u8], kind: u16) -> Option<u32> {

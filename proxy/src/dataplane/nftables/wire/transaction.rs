@@ -224,7 +224,7 @@ fn write_element(item: &mut Attributes<'_>, element: &Element, with_data: bool) 
     item.value(element::KEY, element.key.bytes());
     match &element.data {
         Data::Value(value) if with_data => item.value(element::DATA, value.bytes()),
-        Data::Goto(chain) if with_data => item.verdict(element::DATA, libc::NFT_GOTO, Some(chain)),
+        Data::Jump(chain) if with_data => item.verdict(element::DATA, libc::NFT_JUMP, Some(chain)),
         _ => {}
     }
 }

@@ -1,0 +1,403 @@
+//! The annotation `shunt/scheduler`.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::{Result, ensure};
+use itertools::{Itertools, iproduct};
+use shunt_lab::Mode::{Ebpf, Nftables};
+use shunt_lab::{
+    Addresses, Flow, Host, Lab, Mode, Probe, Protocol, Scenario, Service, Source, eventually,
+    scenario,
+};
+
+use crate::commands::shunt;
+
+const HASHES: [&str; 2] = ["source-hash", "flow-hash"];
+const SCHEDULERS: [&str; 4] = ["round-robin", "least-connections", "source-hash", "flow-hash"];
+const MODES: &[Mode] = &[Nftables, Ebpf];
+
+pub fn all() -> Vec<Scenario> {
+    [
+        scenario!(round_robin_gives_each_backend_its_turn).modes(MODES),
+        scenario!(round_robin_takes_turns_across_frontends).modes(&[Nftables, Ebpf]),
+        scenario!(least_connections_fills_a_new_backend).modes(&[Ebpf]),
+        scenario!(least_connections_levels_a_burst).modes(&[Ebpf]),
+        scenario!(least_connections_follows_closes_and_survives_a_restart).modes(&[Ebpf]),
+        scenario!(least_connections_falls_back_to_round_robin).modes(&[Nftables]),
+        scenario!(a_hash_is_the_same_on_every_node_and_across_restarts)
+            .modes(MODES)
+            .on_both_nodes(),
+        scenario!(a_hash_gives_even_shares).modes(MODES).costly().always_in(&[Nftables]),
+        scenario!(a_hash_keeps_the_clients_of_the_backends_that_stay)
+            .modes(MODES)
+            .costly()
+            .always_in(&[Ebpf]),
+        scenario!(schedulers_keep_to_policies_hints_and_conditions)
+            .modes(MODES)
+            .source(Source::Api),
+        scenario!(a_scheduler_makes_the_first_pick_under_affinity).modes(MODES),
+        scenario!(schedulers_keep_to_a_split).modes(MODES),
+        scenario!(no_connection_fails_while_the_scheduler_and_the_endpoints_change).modes(MODES),
+    ]
+    .map(Scenario::shunt_only)
+    .into()
+}
+
+pub fn scheduled(lab: &Lab, name: &str, scheduler: &str) -> Service {
+    lab.service(name).annotation("shunt/scheduler", scheduler)
+}
+
+fn four(lab: &Lab) -> [&Host; 4] {
+    [&lab.a1, &lab.a2, &lab.b1, &lab.b2]
+}
+
+/// A connection that stays open, and the name of its backend.
+type Held = (Flow, String);
+
+fn hold(probe: &Probe) -> Result<Held> {
+    let mut flow = probe.open()?;
+    let server = flow.ask()?.server;
+    Ok((flow, server))
+}
+
+fn hold_many(probe: &Probe, count: usize) -> Result<Vec<Held>> {
+    (0..count).map(|_| hold(probe)).collect()
+}
+
+fn servers(held: &[Held]) -> impl Iterator<Item = &String> {
+    held.iter().map(|(_, server)| server)
+}
+
+fn tally<'a>(servers: impl IntoIterator<Item = &'a String>) -> BTreeMap<&'a String, usize> {
+    servers.into_iter().counts().into_iter().collect()
+}
+
+/// Each of so many `backends` has its even share of `servers`, give or take `percent` of it.
+fn is_even<'a>(
+    servers: impl IntoIterator<Item = &'a String>,
+    backends: usize,
+    percent: usize,
+) -> Result<()> {
+    let counts = tally(servers);
+    let total: usize = counts.values().sum();
+    let is_near = |count: &usize| 100 * (count * backends).abs_diff(total) <= percent * total;
+    ensure!(
+        counts.len() == backends && counts.values().all(is_near),
+        "should be within {percent}% of even over {backends} backends, but is {counts:?}"
+    );
+    Ok(())
+}
+
+fn round_robin_gives_each_backend_its_turn(lab: &Lab) -> Result<()> {
+    let web = scheduled(lab, "web", "round-robin").endpoints(four(lab));
+    let other = scheduled(lab, "other", "round-robin").endpoints(four(lab));
+    lab.apply(&[&web, &other])?;
+    for protocol in Protocol::TCP_AND_UDP {
+        let mut held = Vec::new();
+        for (turn, client) in lab.clients().into_iter().cycle().take(12).enumerate() {
+            let (mut flow, server) = hold(&client.to(protocol, web.cluster_ip()))?;
+            // Neither a flow's later packets nor another Service may take a turn.
+            (0..turn % 4).try_for_each(|_| flow.ask().map(drop))?;
+            client.to(protocol, other.cluster_ip()).sample(turn % 3)?;
+            if turn % 5 == 1 {
+                lab.apply(&other.endpoints(four(lab).into_iter().take(1 + turn % 4)))?;
+            }
+            held.push((flow, server));
+        }
+        is_even(servers(&held), 4, 0)?;
+        let turns = servers(&held).collect_vec();
+        ensure!(turns[..8] == turns[4..], "{protocol} went to {turns:?}");
+    }
+    Ok(())
+}
+
+fn round_robin_takes_turns_across_frontends(lab: &Lab) -> Result<()> {
+    let web = scheduled(lab, "web", "round-robin").every_frontend().endpoints(four(lab));
+    lab.apply(&web)?;
+    let probes = web.frontends(&lab.node_a).into_iter().map(|frontend| lab.outside.tcp(frontend));
+    let held: Vec<_> = probes.cycle().take(4).map(|probe| hold(&probe)).try_collect()?;
+    is_even(servers(&held), 4, 0)
+}
+
+/// A Service of three backends. An earlier one of its `name` would leave it open flows.
+fn least_connections(lab: &Lab, name: &str) -> Result<Service> {
+    let web = scheduled(lab, name, "least-connections").type_node_port();
+    lab.apply(&web.endpoints(four(lab).into_iter().take(3)))?;
+    await_counts(lab).map(|()| web)
+}
+
+/// Waits until least connections knows of all connections so far, which it learns of in the
+/// background. A Service of its own shows that: its only idle backend gets all new ones.
+fn await_counts(lab: &Lab) -> Result<()> {
+    if lab.mode() != Ebpf {
+        return Ok(());
+    }
+    let marker = scheduled(lab, "counted", "least-connections");
+    let probe = lab.pod.tcp(marker.cluster_ip());
+    lab.apply(&marker.endpoints([&lab.a1]))?;
+    let _held = hold_many(&probe, 8)?;
+    lab.apply(&marker.endpoints([&lab.a1, &lab.a2]))?;
+    eventually(|| probe.sticks_to_one_of(&[&lab.a2]).map(drop))?;
+    lab.delete(&marker)
+}
+
+fn mostly_go_to(held: &[Held], backend: &Host) -> Result<()> {
+    let count = servers(held).filter(|server| *server == backend.name()).count();
+    let counts = tally(servers(held));
+    ensure!(10 * count >= 9 * held.len(), "{} should get 90%: {counts:?}", backend.name());
+    Ok(())
+}
+
+fn least_connections_fills_a_new_backend(lab: &Lab) -> Result<()> {
+    let web = least_connections(lab, "filled")?;
+    let probes = [lab.pod.tcp(web.cluster_ip()), lab.outside.udp(web.node_port(&lab.node_a))];
+    let held: Vec<_> = probes.iter().map(|probe| hold_many(probe, 90)).try_collect()?;
+    await_counts(lab)?;
+    lab.apply(&web.endpoints(four(lab)))?;
+    for (probe, held) in probes.iter().zip(&held) {
+        is_even(servers(held), 3, 10)?;
+        mostly_go_to(&hold_many(probe, 30)?, &lab.b2)?;
+    }
+    Ok(())
+}
+
+/// Round robin would leave the fourth backend 15% short.
+fn least_connections_levels_a_burst(lab: &Lab) -> Result<()> {
+    let web = least_connections(lab, "burst")?;
+    let probe = lab.pod.tcp(web.cluster_ip());
+    let mut held = hold_many(&probe, 180)?;
+    await_counts(lab)?;
+    lab.apply(&web.endpoints(four(lab)))?;
+    let burst: Vec<_> = (0..1000).map(|_| probe.open()).try_collect()?;
+    for mut flow in burst {
+        let server = flow.ask()?.server;
+        held.push((flow, server));
+    }
+    is_even(servers(&held), 4, 10)
+}
+
+fn least_connections_follows_closes_and_survives_a_restart(lab: &Lab) -> Result<()> {
+    let web = least_connections(lab, "closing")?;
+    let probe = lab.pod.tcp(web.cluster_ip());
+    // The node's own connections count too.
+    let mut held = hold_many(&lab.node_a.tcp(web.cluster_ip()), 90)?;
+    held.retain(|(_, server)| server != lab.a2.name());
+    await_counts(lab)?;
+    held.extend(hold_many(&probe, 30)?);
+    mostly_go_to(&held[held.len() - 30..], &lab.a2)?;
+
+    lab.proxy.stop()?;
+    held.retain(|(_, server)| server != lab.b1.name());
+    probe.answer()?;
+    lab.restart(lab.launch())?;
+    await_counts(lab)?;
+    mostly_go_to(&hold_many(&probe, 25)?, &lab.b1)
+}
+
+fn least_connections_falls_back_to_round_robin(lab: &Lab) -> Result<()> {
+    let web = least_connections(lab, "web")?;
+    let probe = lab.pod.tcp(web.cluster_ip());
+    let _held = hold_many(&probe, 12)?;
+    lab.apply(&web.endpoints(four(lab)))?;
+    is_even(servers(&hold_many(&probe, 12)?), 4, 0)?;
+    let said = "this mode has no scheduler least-connections, so it uses round-robin";
+    shunt(lab, "explain default/web")?.says(&[said]).map(drop)
+}
+
+/// Up to 20,000 clients on `outside`, which differ in what a hash looks at. They are the same in
+/// every run, as are the backends, so nothing here is left to chance.
+struct Clients<'a> {
+    lab: &'a Lab,
+}
+
+impl Clients<'_> {
+    fn add(lab: &Lab) -> Result<Clients<'_>> {
+        let range = lab.family.pick("100.64.0.0/16", "fd00:100:64::/48");
+        lab.outside.set_sysctl("net/ipv6/ip_nonlocal_bind", "1")?;
+        lab.outside.configure(&format!("route add local {range} dev lo"))?;
+        for (router, next) in [(&lab.node_a, &lab.outside), (&lab.gateway, &lab.node_a)] {
+            router.configure(&format!("route add {range} via {}", next.ip(lab.family)))?;
+        }
+        Ok(Clients { lab })
+    }
+
+    fn address(&self, number: u16) -> IpAddr {
+        let (high, low) = ((number / 250) as u8, (number % 250) as u8);
+        Addresses::twins([100, 64, high, low + 1]).of(self.lab.family)
+    }
+
+    /// The backend of each of the first `count` clients.
+    fn ask(&self, scheduler: &str, probe: &Probe, count: u16) -> Result<Vec<String>> {
+        let client = |number| match scheduler {
+            "flow-hash" => probe.from(self.address(number % 2)).source_port(2000 + number / 2),
+            _ => probe.from(self.address(number)),
+        };
+        (0..count).map(|number| Ok(client(number).answer()?.server)).collect()
+    }
+
+    /// Conntrack remembers a flow's backend, so each call needs another `frontend`.
+    fn ask_by_udp(&self, scheduler: &str, frontend: SocketAddr, count: u16) -> Result<Vec<String>> {
+        self.ask(scheduler, &self.lab.outside.udp(frontend), count)
+    }
+}
+
+fn a_hash_is_the_same_on_every_node_and_across_restarts(lab: &Lab) -> Result<()> {
+    let clients = Clients::add(lab)?;
+    let services = HASHES.map(|it| scheduled(lab, it, it).every_frontend().endpoints(four(lab)));
+    lab.apply(&services)?;
+    let ask = |protocol, frontend: &dyn Fn(&Service) -> SocketAddr| -> Result<Vec<_>> {
+        let probes = services.iter().map(|service| lab.outside.to(protocol, frontend(service)));
+        HASHES.iter().zip(probes).map(|(hash, probe)| clients.ask(hash, &probe, 40)).collect()
+    };
+    let first = ask(Protocol::Udp, &Service::cluster_ip)?;
+    ensure!(first.iter().all(|servers| tally(servers).len() == 4), "not spread: {first:?}");
+    let is_same = |when, protocol, frontend: &dyn Fn(&Service) -> SocketAddr| {
+        let now = ask(protocol, frontend)?;
+        ensure!(now == first, "{when}, {now:?} instead of {first:?}");
+        Ok(())
+    };
+    is_same("over TCP", Protocol::Tcp, &Service::cluster_ip)?;
+    is_same("at a node port", Protocol::Udp, &|it| it.node_port(&lab.node_a))?;
+    is_same("on the other node", Protocol::Udp, &|it| it.node_port(&lab.node_b))?;
+    for probe in lab.probes(&[&lab.pod, &lab.node_a], &[services[0].cluster_ip()]) {
+        probe.sticks_to_one_of(&four(lab))?;
+    }
+
+    lab.proxy.stop()?;
+    is_same("with no proxy running", Protocol::Udp, &Service::external_ip)?;
+    // nftables mode and ebpf mode agree with each other too.
+    let mode = match lab.mode() {
+        Nftables => Ebpf,
+        Ebpf => Nftables,
+        mode => mode,
+    };
+    lab.restart(&lab.launch().mode(mode))?;
+    is_same("after a restart", Protocol::Udp, &Service::load_balancer)
+}
+
+fn a_hash_gives_even_shares(lab: &Lab) -> Result<()> {
+    let clients = Clients::add(lab)?;
+    for hash in HASHES {
+        let web = scheduled(lab, hash, hash).type_node_port().endpoints(four(lab));
+        lab.apply(&web)?;
+        is_even(&clients.ask_by_udp(hash, web.node_port(&lab.node_a), 8000)?, 4, 5)?;
+    }
+    Ok(())
+}
+
+fn a_hash_keeps_the_clients_of_the_backends_that_stay(lab: &Lab) -> Result<()> {
+    let clients = Clients::add(lab)?;
+    let add = |number| lab.add_pod(&format!("more{number}"), &lab.node_a);
+    let more: Vec<_> = (0..6).map(add).try_collect()?;
+    let ten = four(lab).into_iter().chain(&more).collect_vec();
+    for (hash, gone) in HASHES.into_iter().zip([ten[0], ten[6]]) {
+        let web = scheduled(lab, hash, hash).type_node_port();
+        lab.apply(&web.endpoints(ten.iter().copied()))?;
+        let before = clients.ask_by_udp(hash, web.cluster_ip(), 1000)?;
+        ensure!(tally(&before).len() == 10, "{hash} reaches only {:?}", tally(&before));
+        lab.apply(&web.endpoints(ten.iter().copied().filter(|it| it.name() != gone.name())))?;
+        let after = clients.ask_by_udp(hash, web.node_port(&lab.node_a), 1000)?;
+        ensure!(!after.iter().any(|it| it == gone.name()), "{hash} still uses {}", gone.name());
+
+        let others = before.iter().zip(&after).filter(|(old, _)| *old != gone.name());
+        let (moved, all) = (others.clone().filter(|(old, new)| old != new).count(), others.count());
+        ensure!(50 * moved <= all, "{hash} moved {moved} of the others' {all} clients");
+    }
+    Ok(())
+}
+
+fn schedulers_keep_to_policies_hints_and_conditions(lab: &Lab) -> Result<()> {
+    let clients = Clients::add(lab)?;
+    let [a1, a2, b1, b2] = four(lab);
+    for scheduler in SCHEDULERS {
+        let service = |kind| scheduled(lab, &format!("{scheduler}-{kind}"), scheduler);
+        let local = service("local").every_frontend().external_local().endpoints(four(lab));
+        let inner = service("inner").internal_local().endpoints(four(lab));
+        let zones = [(a1, "zone-a"), (a2, "zone-b"), (b1, "zone-a")];
+        let hinted =
+            service("hinted").endpoints(zones.map(|(it, zone)| it.endpoint().for_zone(zone)));
+        let last =
+            [a1.endpoint().not_ready(), a2.endpoint().terminating(), b2.endpoint().terminating()];
+        let leaving = service("leaving").endpoints(last);
+        let elsewhere = service("elsewhere").type_node_port().external_local().endpoints([b1]);
+        lab.apply(&[&local, &inner, &hinted, &leaving, &elsewhere])?;
+
+        let cases: [(SocketAddr, &[&Host]); 6] = [
+            (local.cluster_ip(), &four(lab)),
+            (local.node_port(&lab.node_a), &[a1, a2]),
+            (local.load_balancer(), &[a1, a2]),
+            (inner.cluster_ip(), &[a1, a2]),
+            (hinted.cluster_ip(), &[a1, b1]),
+            (leaving.cluster_ip(), &[a2, b2]),
+        ];
+        for (frontend, backends) in cases {
+            let servers = clients.ask_by_udp(scheduler, frontend, 32)?;
+            let reached = tally(&servers);
+            let names = backends.iter().map(|it| it.name());
+            ensure!(reached.keys().copied().eq(names), "{scheduler} at {frontend}: {reached:?}");
+        }
+        lab.outside.tcp(elsewhere.node_port(&lab.node_a)).is_dropped()?;
+        lab.pod.tcp(elsewhere.node_port(&lab.node_a)).reaches(&[b1])?;
+    }
+    Ok(())
+}
+
+fn a_scheduler_makes_the_first_pick_under_affinity(lab: &Lab) -> Result<()> {
+    let sources = lab.outside_sources(lab.family);
+    let sticky = |it| scheduled(lab, it, it).type_node_port().affinity(600).endpoints(four(lab));
+    let (services, plain) = (SCHEDULERS.map(sticky), scheduled(lab, "plain", "source-hash"));
+    lab.apply(&services)?;
+    lab.apply(&plain.endpoints(four(lab)))?;
+    let firsts = |service: &Service| -> Result<Vec<String>> {
+        let first = |source: &IpAddr| {
+            let [one, other] = [service.cluster_ip(), service.node_port(&lab.node_a)]
+                .map(|frontend| lab.outside.tcp(frontend).from(*source));
+            let backend = one.sticks_to_one_of(&four(lab))?;
+            other.reaches(&[backend])?;
+            Ok(backend.name().to_owned())
+        };
+        sources.iter().map(first).collect()
+    };
+    let picks: Vec<_> = services.iter().map(firsts).try_collect()?;
+    is_even(&picks[0], 4, 0)?;
+    let hashed = sources.iter().map(|source| lab.outside.tcp(plain.cluster_ip()).from(*source));
+    let hashed: Vec<_> = hashed.map(|probe| probe.answer().map(|it| it.server)).try_collect()?;
+    ensure!(picks[2] == hashed, "with affinity {:?}, and without it {hashed:?}", picks[2]);
+
+    lab.apply(&services.each_ref().map(|service| service.endpoints([&lab.b2])))?;
+    for (service, source) in iproduct!(&services, &sources[..4]) {
+        lab.outside.tcp(service.cluster_ip()).from(*source).reaches(&[&lab.b2])?;
+    }
+    Ok(())
+}
+
+fn schedulers_keep_to_a_split(lab: &Lab) -> Result<()> {
+    let clients = Clients::add(lab)?;
+    let stable = lab.service("stable").endpoints([&lab.a1]);
+    let canary = lab.service("canary").endpoints([&lab.a2, &lab.b1]);
+    let split = |it| scheduled(lab, it, it).annotation("shunt/split", "stable=80,canary=20");
+    let services = SCHEDULERS.map(split);
+    lab.apply(&[&stable, &canary])?;
+    lab.apply(&services)?;
+    for (scheduler, service) in SCHEDULERS.into_iter().zip(&services) {
+        // Five points are four standard deviations of a hash's share.
+        let servers = clients.ask_by_udp(scheduler, service.cluster_ip(), 1000)?;
+        let stable = servers.iter().filter(|it| *it == lab.a1.name()).count();
+        let margin = if scheduler == "round-robin" { 0 } else { 50 };
+        ensure!(stable.abs_diff(800) <= margin, "{scheduler} gives {:?}", tally(&servers));
+    }
+    Ok(())
+}
+
+fn no_connection_fails_while_the_scheduler_and_the_endpoints_change(lab: &Lab) -> Result<()> {
+    let web = lab.service("web").endpoints(four(lab));
+    lab.apply(&web)?;
+    let traffic = lab.pod.tcp(web.cluster_ip()).keep_reaching(&four(lab))?;
+    for (scheduler, count) in iproduct!(SCHEDULERS.into_iter().chain(["random"]), [1, 4, 2]) {
+        let endpoints = four(lab).into_iter().take(count);
+        lab.apply(&web.annotation("shunt/scheduler", scheduler).endpoints(endpoints))?;
+        traffic.let_run(3)?;
+    }
+    traffic.finish()?.flawless().map(drop)
+}
