@@ -1,6 +1,7 @@
 //! Measures shunt and kube-proxy side by side. `docs/performance.md` gives the method.
 
 mod ejection;
+mod node_cost;
 mod packets;
 mod report;
 mod scale;
@@ -28,6 +29,8 @@ enum Command {
     Packets(packets::Options),
     /// Count the connections that fail while one of four backends is silent
     Ejection(ejection::Options),
+    /// Measure what one node spends on a packet from a load balancer address to a remote backend
+    NodeCost(node_cost::Options),
     /// Summarise a run in docs/performance.md, and copy its figures and charts beside that page
     Publish {
         /// The folder that the run wrote
@@ -45,6 +48,7 @@ fn main() -> Result<()> {
         None => scale::run(&arguments.scale),
         Some(Command::Packets(options)) => packets::run(&options),
         Some(Command::Ejection(options)) => ejection::run(&options),
+        Some(Command::NodeCost(options)) => node_cost::run(&options),
         Some(Command::Publish { results }) => {
             let report = Report::load(&results)?;
             let summary = match report.name.as_str() {

@@ -11,6 +11,7 @@ mod commands;
 mod config_file;
 mod conntrack_room;
 mod differential;
+mod direct;
 mod doctor;
 mod ejection;
 mod endpoints;
@@ -77,6 +78,7 @@ fn all() -> Vec<shunt_lab::Scenario> {
     scenarios.extend(differential::all());
     scenarios.extend(commands::all());
     scenarios.extend(conntrack_room::all());
+    scenarios.extend(direct::all());
     scenarios.extend(doctor::all());
     scenarios.extend(ejection::all());
     scenarios.extend(endpoints::all());

@@ -47,7 +47,7 @@ fn send_raw(host: &Host, packet: &[u8], destination: IpAddr) -> Result<()> {
     Ok(())
 }
 
-fn ip_packet(source: IpAddr, destination: IpAddr) -> PacketBuilderStep<IpHeaders> {
+pub fn ip_packet(source: IpAddr, destination: IpAddr) -> PacketBuilderStep<IpHeaders> {
     match (source, destination) {
         (IpAddr::V4(from), IpAddr::V4(to)) => {
             PacketBuilder::ipv4(from.octets(), to.octets(), HOP_LIMIT)
@@ -119,26 +119,31 @@ fn fragmented_udp_passes_both_ways(lab: &Lab) -> Result<()> {
 fn fragments_out_of_order_reach_one_backend(lab: &Lab) -> Result<()> {
     let web = lab.service("web").type_node_port().endpoints([&lab.a1, &lab.a2, &lab.b1]);
     lab.apply(&web)?;
-    let request = format!("7 {}\n", ".".repeat(3000));
     for target in web.frontends(&lab.node_a) {
         let probe = lab.outside.udp(target);
         for flow in [probe.open()?, probe.open_warm()?.0] {
-            let source = local_address(&flow)?;
-            let mut whole = Vec::new();
-            ip_packet(source.ip(), target.ip())
-                .udp(source.port(), target.port())
-                .write(&mut whole, request.as_bytes())?;
-            let pieces = fragments(&whole, 1200, source.port())?;
-            for number in [2, 0, 1] {
-                send_raw(&lab.outside, &pieces[number], target.ip())?;
-            }
-            let mut reply = [0; 200];
-            flow.socket().set_read_timeout(Some(patience() / 4))?;
-            let length =
-                flow.socket().read(&mut reply).with_context(|| format!("{probe}: no reply"))?;
-            ensure!(reply[..length].ends_with(b" .......\n"), "{probe}: a wrong reply");
+            is_answered_out_of_order(&lab.outside, &flow, target)?;
         }
     }
+    Ok(())
+}
+
+/// Sends one request over the UDP `flow` in three fragments, the last of them first.
+pub fn is_answered_out_of_order(client: &Host, flow: &Flow, target: SocketAddr) -> Result<()> {
+    let request = format!("7 {}\n", ".".repeat(3000));
+    let source = local_address(flow)?;
+    let mut whole = Vec::new();
+    ip_packet(source.ip(), target.ip())
+        .udp(source.port(), target.port())
+        .write(&mut whole, request.as_bytes())?;
+    let pieces = fragments(&whole, 1200, source.port())?;
+    for number in [2, 0, 1] {
+        send_raw(client, &pieces[number], target.ip())?;
+    }
+    let mut reply = [0; 200];
+    flow.socket().set_read_timeout(Some(patience() / 4))?;
+    let length = flow.socket().read(&mut reply).with_context(|| format!("{flow}: no reply"))?;
+    ensure!(reply[..length].ends_with(b" .......\n"), "{flow}: a wrong reply");
     Ok(())
 }
 

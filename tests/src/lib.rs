@@ -4,6 +4,7 @@
 mod cluster;
 mod conntrack;
 mod container;
+mod direct;
 mod family;
 mod fast_path;
 pub mod guest;
@@ -27,6 +28,7 @@ pub use cluster::{
 };
 pub use conntrack::Tracked;
 pub use container::{Pod, Volume};
+pub use direct::Edge;
 pub use family::{Addresses, Family};
 pub use inspect::Usage;
 pub use lab::{Lab, Setup};

@@ -104,7 +104,7 @@ fn round<G: Generator>(generator: &mut G, length: Duration) -> Result<Round> {
 }
 
 /// To the last core that this thread may use: the first tends to take the machine's interrupts.
-fn pin() -> Result<()> {
+pub fn pin() -> Result<()> {
     let this_thread = Pid::from_raw(0);
     let allowed = sched_getaffinity(this_thread)?;
     let last = (0..CpuSet::count()).rfind(|&core| allowed.is_set(core) == Ok(true));

@@ -23,6 +23,7 @@ use self::figures::{Clock, Row};
 use self::testbed::Testbed;
 use crate::report::{Progress, Report};
 
+pub use generator::pin;
 pub use summary::summary;
 
 pub const NAME: &str = "packets";

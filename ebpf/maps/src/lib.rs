@@ -6,6 +6,7 @@
 
 mod control;
 mod decline;
+pub mod direct;
 mod flow;
 mod packet;
 mod pick;
@@ -33,3 +34,12 @@ macro_rules! storable {
 
 #[cfg(feature = "aya")]
 storable!(BridgeEntry, Control, Counters, Endpoint, Flow, Link, Pick, PickQueue, Tuple);
+#[cfg(feature = "aya")]
+storable!(
+    direct::Backend,
+    direct::Frontend,
+    direct::Known,
+    direct::Node,
+    direct::Part,
+    direct::Slot
+);

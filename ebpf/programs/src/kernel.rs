@@ -58,6 +58,21 @@ impl Packet {
         Packet(context.skb.skb)
     }
 
+    #[inline(always)]
+    pub fn context(self) -> *mut core::ffi::c_void {
+        self.0.cast()
+    }
+
+    /// Whether direct forwarding has seen the packet, and left it to the rest of the fast path.
+    #[inline(always)]
+    pub fn take_handed_back(self) -> bool {
+        let is_marked = get!(self.0, cb[4]) == shunt_maps::direct::HANDED_BACK;
+        if is_marked {
+            set!(self.0, 0, cb[4]);
+        }
+        is_marked
+    }
+
     /// Tells the packet from its copies, for as long as it exists.
     #[inline(always)]
     pub fn identity(self) -> usize {

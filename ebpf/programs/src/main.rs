@@ -26,6 +26,9 @@ const NEXT: i32 = -1;
 #[classifier]
 fn shunt_ingress(context: TcContext) -> i32 {
     let packet = Packet::new(&context);
+    if !packet.take_handed_back() {
+        maps::try_direct_forwarding(packet);
+    }
     let (Some(mut context), Some(witness)) = (Context::get(), witness::pending()) else {
         return NEXT;
     };

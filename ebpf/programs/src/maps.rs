@@ -7,14 +7,19 @@
 
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::bindings::bpf_map_type::BPF_MAP_TYPE_HASH;
-use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, PerCpuArray, RingBuf};
-use aya_ebpf::helpers::generated::{bpf_map_delete_elem, bpf_map_lookup_elem, bpf_ringbuf_output};
+use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, PerCpuArray, ProgramArray, RingBuf};
+use aya_ebpf::helpers::generated::{
+    bpf_map_delete_elem, bpf_map_lookup_elem, bpf_ringbuf_output, bpf_tail_call,
+};
 use aya_ebpf::macros::btf_map;
 use core::ptr;
+use shunt_maps::direct::STAGE_DIRECT;
 use shunt_maps::{
     BridgeEntry, Control, Counters, Decline, Dependency, Endpoint, Flow, Link, Meter, PICK_SLOTS,
     Pick, PickQueue, REVOCATION_CELLS, Report, ReportKind, Shortcut, Ticks, Tuple,
 };
+
+use crate::kernel::Packet;
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 pub const COUNT_CELLS: usize = 1 << 18;
@@ -55,6 +60,8 @@ impl<const KEY: usize, const VALUE: usize> InnerMap<KEY, VALUE> {
 
 #[btf_map]
 static shunt_control: Array<Control, 1> = Array::new();
+#[btf_map]
+static shunt_stages: ProgramArray<2> = ProgramArray::new();
 #[btf_map]
 static shunt_counters: PerCpuArray<Counters, 1> = PerCpuArray::new();
 #[btf_map]
@@ -153,6 +160,13 @@ pub fn report_meter(meter: &Meter) {
 pub fn value<T>(found: Option<*mut T>) -> Option<&'static mut T> {
     // SAFETY: the kernel gave this pointer for a map value, which outlives the program's run.
     unsafe { found?.as_mut() }
+}
+
+/// Goes on in the program for direct forwarding. Returns on a node that has none.
+#[inline(always)]
+pub fn try_direct_forwarding(packet: Packet) {
+    // SAFETY: the helper takes the program's own context and a map of programs.
+    unsafe { bpf_tail_call(packet.context(), ptr::from_ref(&shunt_stages) as _, STAGE_DIRECT) };
 }
 
 /// A private copy. The compiler may not go back to the map for any part of it.

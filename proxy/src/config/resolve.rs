@@ -88,6 +88,7 @@ impl Config {
             node_ip: Some(self.bind_address).filter(|ip| !ip.is_unspecified()),
             ignore_external_ips: self.feature_gates.get(EXTERNAL_IPS_GATE) == Some(&false),
             ejects: self.eject,
+            delivery: if self.mode == Mode::Ebpf { self.forwarding } else { Delivery::Nat },
             scheduler: match self.scheduler {
                 Scheduler::Default if self.mode != Mode::Ipvs => {
                     Scheduler::nearest_to_ipvs(self.ipvs_scheduler.0)
@@ -176,7 +177,10 @@ impl Config {
                 tcp_fin_timeout: self.ipvs_tcp_fin_timeout,
                 udp_timeout: self.ipvs_udp_timeout,
             },
-            ebpf: EbpfSettings { pin_root: self.pin_root.clone() },
+            ebpf: EbpfSettings {
+                pin_root: self.pin_root.clone(),
+                xdp_links: self.xdp_links.iter().map(|name| name.0.clone()).collect(),
+            },
         }
     }
 }

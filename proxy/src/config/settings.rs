@@ -85,6 +85,29 @@ pub(crate) struct Policy {
     pub scheduler: Scheduler,
     /// For a Service that does not say.
     pub ejects: bool,
+    /// Likewise.
+    pub delivery: Delivery,
+}
+
+/// How packets get to the chosen backend.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) enum Delivery {
+    /// This node translates the destination, and replies come back through it.
+    #[default]
+    Nat,
+    /// This node wraps the packet, and the backend's node answers the client.
+    Direct,
+}
+
+impl Delivery {
+    pub(crate) const ALL: [Delivery; 2] = [Delivery::Nat, Delivery::Direct];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Delivery::Nat => "nat",
+            Delivery::Direct => "direct",
+        }
+    }
 }
 
 /// Link names hold only ASCII letters, digits, `-`, `.` and `_`, and at most 15 bytes.
@@ -198,11 +221,12 @@ impl Default for IpvsSettings {
 pub(crate) struct EbpfSettings {
     /// `--ebpf-pin-root`: a bpffs, under which shunt keeps a folder of its own.
     pub pin_root: PathBuf,
+    pub xdp_links: Vec<SmolStr>,
 }
 
 impl Default for EbpfSettings {
     fn default() -> Self {
-        EbpfSettings { pin_root: "/sys/fs/bpf".into() }
+        EbpfSettings { pin_root: "/sys/fs/bpf".into(), xdp_links: Vec::new() }
     }
 }
 

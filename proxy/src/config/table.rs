@@ -11,13 +11,14 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use super::setting::Effect::{Never, Only};
 use super::setting::{self, Spec, both, field, flag, table};
 use super::value::*;
-use super::{LogFormat, Mode, NodePortAddress, Scheduler};
+use super::{Delivery, LogFormat, Mode, NodePortAddress, Scheduler};
 
 pub(super) type Setting = setting::Setting<Config>;
 type Effect = setting::Effect<Config>;
 
 const IPTABLES: Effect = Only("in iptables mode", |config| config.mode == Mode::Iptables);
 const IPVS: Effect = Only("in ipvs mode", |config| config.mode == Mode::Ipvs);
+const EBPF: Effect = Only("in ebpf mode", |config| config.mode == Mode::Ebpf);
 const ON_XTABLES: Effect = Only("in iptables and ipvs mode", |config| !config.on_nftables());
 const ON_NFTABLES: Effect = Only("in nftables and ebpf mode", Config::on_nftables);
 const CLUSTER: Effect = Only("without --manifests", |config| config.manifests.is_none());
@@ -140,6 +141,12 @@ table! {
         both("ebpf-cgroup-root", "shunt.ebpfCgroupRoot").overrides_file().effect(NO_CGROUP);
     /// A bpffs, where programs and maps are pinned so that they outlive the process.
     pin_root: PathBuf = "/sys/fs/bpf", both("ebpf-pin-root", "shunt.ebpfPinRoot").overrides_file();
+    /// How outside clients of load balancer and external addresses reach a backend, unless a
+    /// Service says otherwise: nat or direct.
+    forwarding: Delivery = "nat", both("forwarding", "shunt.forwarding").overrides_file().effect(EBPF);
+    /// The links on which direct forwarding runs in XDP. On the others it runs in tc.
+    xdp_links: Vec<LinkName> = "",
+        both("ebpf-xdp-links", "shunt.ebpfXDPLinks").overrides_file().effect(EBPF);
 
     /// Count each Service's connections, failures and bytes, for the metrics and the commands.
     track_traffic: bool = "true", both("track-traffic", "shunt.trackTraffic").overrides_file();

@@ -11,7 +11,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde_json::{Value as Json, json};
 use smol_str::SmolStr;
 
-use super::{LogFormat, Mode, NodePortAddress, Scheduler};
+use super::{Delivery, LogFormat, Mode, NodePortAddress, Scheduler};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum FlagKind {
@@ -103,6 +103,7 @@ macro_rules! choice {
 }
 
 choice!(Mode, "MODE", Mode::ALL, Mode::name);
+choice!(Delivery, "WAY", Delivery::ALL, Delivery::name);
 choice!(LogFormat, "FORMAT", [LogFormat::Text, LogFormat::Json], LogFormat::name);
 choice!(LocalMode, "MODE", LocalMode::ALL, LocalMode::name);
 choice!(ContentType, "TYPE", [PROTOBUF_TYPE, JSON_TYPE], |each: ContentType| each.0);

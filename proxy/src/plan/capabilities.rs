@@ -21,12 +21,17 @@ pub(crate) struct Capabilities {
 /// One way in which a pool is not served as it was asked for.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Fallback {
-    Scheduler { asked: Scheduler, used: Scheduler },
+    Scheduler {
+        asked: Scheduler,
+        used: Scheduler,
+    },
     EqualWeights,
     TooLargeToHash,
     IdleBackends,
     NoSuchService(SmolStr),
     Nat,
+    /// Direct forwarding needs this, and it is missing.
+    NatWithout(&'static str),
 }
 
 impl Capabilities {
@@ -98,6 +103,7 @@ impl fmt::Display for Fallback {
                 f,
                 "its split names {name}, which is missing, headless or another proxy's, so that share goes to the rest"
             ),
+            Fallback::NatWithout(what) => write!(f, "direct forwarding needs {what}, so it uses NAT"),
             Fallback::Nat => f.write_str("this mode cannot forward directly, so it uses NAT"),
         }
     }

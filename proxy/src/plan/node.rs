@@ -29,6 +29,8 @@ pub(super) struct NodeContext {
     pub has_pod_match: BTreeMap<Family, bool>,
     pub zone: Option<SmolStr>,
     pub primary_ips: Vec<IpAddr>,
+    /// For the families in which pods are known by their source address.
+    pub pod_ranges: Vec<IpNet>,
     pub masquerade_all: bool,
     pub ignore_external_ips: bool,
 }
@@ -45,6 +47,10 @@ impl NodeView<'_> {
         NodeContext {
             has_pod_match: families.clone().map(|it| (it, self.pods(it).is_some())).collect(),
             zone: self.node.zone.clone(),
+            pod_ranges: Vec::from_iter(families.clone().filter_map(|it| match self.pods(it)? {
+                PodMatch::Source(range) => Some(range),
+                PodMatch::Link(_) | PodMatch::LinkPrefix(_) => None,
+            })),
             primary_ips: families.filter_map(|family| self.primary_ip(family)).collect(),
             masquerade_all: self.policy.masquerade_all,
             ignore_external_ips: self.policy.ignore_external_ips,

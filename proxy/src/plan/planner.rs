@@ -100,7 +100,7 @@ impl Planner {
         let balancing = Balancing {
             scheduler: policy.scheduler,
             ejects: policy.ejects,
-            ..Balancing::default()
+            delivery: policy.delivery,
         };
         Planner { policy, capabilities, balancing, ..Planner::default() }
     }
@@ -205,6 +205,7 @@ impl Planner {
                 true => vec![cluster.own_backing(key)],
                 false => cluster.backings(key),
             },
+            without_share: cluster.slices_without_share(key),
             node_context: &self.node_context,
             default_balancing: self.balancing,
             ejections: &self.ejections,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::{Backend, Backends, Scheduler, ServicePortName, slots};
+use super::{Backend, Backends, Delivery, Scheduler, ServicePortName, slots};
 use crate::net::{Family, Protocol};
 
 /// Identifies a pool. It stays the same as members come and go, and across restarts.
@@ -45,17 +45,6 @@ pub(crate) enum MemberState {
     Draining,
     /// Its connections fail, so this node avoids it for a while.
     Ejected,
-}
-
-/// How packets get to the chosen backend.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum Delivery {
-    /// This node translates the destination, and replies come back through it.
-    #[default]
-    Nat,
-    /// This node encapsulates the packet, and the backend's node answers the client.
-    Direct,
 }
 
 /// A pool's settings, apart from its members.

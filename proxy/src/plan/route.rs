@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Backend, Backends, Pool, ServicePortName};
+use super::{Backend, Backends, Direct, Pool, ServicePortName};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) enum FrontendKind {
@@ -106,6 +106,9 @@ pub(crate) struct Route {
     /// by the frontends of one Service port, each new connection renews it, and it holds only
     /// while its backend is among those that the client's action offers.
     pub affinity: Option<NonZeroU32>,
+    /// Set where outside clients are forwarded directly, and so not masqueraded. The other fields
+    /// still describe the NAT path, which takes whatever cannot go that way.
+    pub direct: Option<Arc<Direct>>,
 }
 
 impl Route {
@@ -114,6 +117,10 @@ impl Route {
             (Some(action), Client::Outside) => action,
             _ => &self.action,
         }
+    }
+
+    pub(crate) fn is_direct_for(&self, client: Client) -> bool {
+        self.direct.is_some() && client == Client::Outside
     }
 
     pub(crate) fn admits(&self, source: IpAddr) -> bool {

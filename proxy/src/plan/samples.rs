@@ -89,6 +89,7 @@ pub(crate) fn route(name: &str, action: Action) -> Route {
         outside: None,
         masquerade: Masquerade::UnlessPod,
         affinity: None,
+        direct: None,
     }
 }
 

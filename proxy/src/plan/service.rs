@@ -10,10 +10,11 @@ use itertools::Itertools;
 
 use super::capabilities::Fallback;
 use super::node::NodeContext;
+use super::select;
 use super::split::{self, PortEndpoints};
 use super::{
-    Action, Backends, Balancing, Capabilities, Ejections, Frontend, FrontendKind, Masquerade,
-    PoolId, Route, Scheduler, ServicePortName,
+    Action, Backends, Balancing, Capabilities, Delivery, Direct, Ejections, Frontend, FrontendKind,
+    Masquerade, PoolId, Route, Scheduler, ServicePortName,
 };
 use crate::input::limits;
 use crate::net::{Family, Protocol};
@@ -62,6 +63,8 @@ pub(super) struct ServiceView<'a> {
     pub key: &'a ObjectKey,
     pub service: &'a Service,
     pub backings: Vec<Backing<'a>>,
+    /// Their endpoints get no new connections, but may still have some.
+    pub without_share: Vec<&'a [Arc<Slice>]>,
     pub node_context: &'a NodeContext,
     /// What the node gives a Service that asks for nothing.
     pub default_balancing: Balancing,
@@ -86,6 +89,7 @@ static NO_EXPOSURE: ExternalAccess = ExternalAccess {
     source_ranges: Vec::new(),
     unreadable_ranges: Vec::new(),
     health_port: None,
+    uid: smol_str::SmolStr::new_static(""),
 };
 
 impl ServiceView<'_> {
@@ -142,6 +146,12 @@ impl ServiceView<'_> {
         if let Some(asked) = &self.service.annotations {
             balancing.scheduler = asked.scheduler.unwrap_or(balancing.scheduler);
             balancing.ejects = asked.eject.unwrap_or(balancing.ejects);
+            balancing.delivery = asked.forwarding.unwrap_or(balancing.delivery);
+        }
+        // Under policy Local an outside client's packets never leave their node.
+        let external_access = self.external_access();
+        if external_access.external_local || !external_access.has_addresses() {
+            balancing.delivery = Delivery::Nat;
         }
         balancing
     }
@@ -209,6 +219,7 @@ impl ServiceView<'_> {
             outside: None,
             masquerade: self.cluster_ip_masquerade(family),
             affinity: self.service.affinity,
+            direct: None,
         };
         let outer = |kind| Route {
             kind,
@@ -222,6 +233,10 @@ impl ServiceView<'_> {
             },
             ..inner.clone()
         };
+        let is_direct = balancing.delivery == Delivery::Direct && self.capabilities.direct_delivery;
+        let direct = is_direct.then(|| self.direct(family, port, &endpoints));
+        let direct = direct.and_then(|it| it.map_err(|why| fallbacks.insert(why)).ok());
+        let at_address = |kind| Route { direct: direct.clone(), ..outer(kind) };
         let mut request = |ip, number, route| {
             let frontend = Frontend { ip, port: number, protocol: port.protocol };
             requests.push(RouteRequest { frontend, route, serving: serving.clone() });
@@ -233,13 +248,43 @@ impl ServiceView<'_> {
         }
         for &ip in external_access.load_balancer_ips.iter().filter(|ip| family.holds(**ip)) {
             let allowed_sources = allowed_sources.clone();
-            request(ip, port.port, Route { allowed_sources, ..outer(FrontendKind::LoadBalancer) });
+            request(
+                ip,
+                port.port,
+                Route { allowed_sources, ..at_address(FrontendKind::LoadBalancer) },
+            );
         }
         if !self.node_context.ignore_external_ips {
             for &ip in external_access.external_ips.iter().filter(|ip| family.holds(**ip)) {
-                request(ip, port.port, outer(FrontendKind::ExternalIp));
+                request(ip, port.port, at_address(FrontendKind::ExternalIp));
             }
         }
+    }
+
+    fn direct(
+        &self,
+        family: Family,
+        port @ &ServicePort { protocol, .. }: &ServicePort,
+        endpoints: &PortEndpoints<'_>,
+    ) -> Result<Arc<Direct>, Fallback> {
+        let NodeContext { primary_ips, pod_ranges, .. } = self.node_context;
+        let uid = &self.external_access().uid;
+        let node = primary_ips.iter().find(|ip| family.holds(**ip));
+        let pods = pod_ranges.iter().find(|range| family.holds(range.addr()));
+        let missing = match (node, pods) {
+            _ if protocol == Protocol::Sctp => "TCP or UDP",
+            _ if uid.is_empty() => "the Service's metadata.uid",
+            (None, _) => "an address of the Node in each family",
+            (_, None) => "a range of pods in each family (--cluster-cidr, or NodeCIDR)",
+            (Some(node), Some(pods)) => {
+                // A UDP flow leaves an endpoint that has no share, as on the NAT path.
+                let resting = self.without_share.iter().filter(|_| protocol == Protocol::Tcp);
+                let resting = resting.flat_map(|slices| select::candidates(slices, family, port));
+                let candidates = endpoints.candidates().copied().chain(resting);
+                return Ok(Arc::new(Direct::new((*node, *pods), uid, protocol, candidates)));
+            }
+        };
+        Err(Fallback::NatWithout(missing))
     }
 
     fn cluster_ip_masquerade(&self, family: Family) -> Masquerade {

@@ -91,6 +91,13 @@ impl Cluster {
         Backing { service: &key.name, share: 1, slices: self.slices_of(key) }
     }
 
+    /// The slices of each Service to which its split gives a share of zero.
+    pub(crate) fn slices_without_share(&self, key: &ObjectKey) -> Vec<&[Arc<Slice>]> {
+        let split = self.service(key).map_or(&[][..], Service::split);
+        let without_share = split.iter().filter(|it| it.share == 0);
+        without_share.map(|it| self.slices_of(&key.sibling(&it.service))).collect()
+    }
+
     /// The slices of all [`Cluster::backings`].
     pub(crate) fn backing_slices(&self, key: &ObjectKey) -> Vec<Arc<Slice>> {
         self.backings(key).iter().flat_map(|backing| backing.slices).cloned().collect()

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use super::EndpointNames;
-use crate::config::Scheduler;
+use crate::config::{Delivery, Scheduler};
 use crate::input::shorten;
 use crate::net::{Family, Protocol};
 
@@ -74,6 +74,7 @@ pub(crate) struct Annotations {
     /// The Service's, by which `kubectl describe` finds an Event.
     pub uid: SmolStr,
     pub scheduler: Option<Scheduler>,
+    pub forwarding: Option<Delivery>,
     /// Each Service once, and at least one share above 0. Empty without a split.
     pub split: Box<[Share]>,
     pub eject: Option<bool>,
@@ -110,6 +111,14 @@ pub(crate) struct ExternalAccess {
     /// The families for which a source range was given and could not be read.
     pub unreadable_ranges: Vec<Family>,
     pub health_port: Option<NonZeroU16>,
+    /// The Service's, if it has an address here: direct forwarding takes it for a shared secret.
+    pub uid: SmolStr,
+}
+
+impl ExternalAccess {
+    pub(crate) fn has_addresses(&self) -> bool {
+        !(self.external_ips.is_empty() && self.load_balancer_ips.is_empty())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

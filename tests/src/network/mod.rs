@@ -5,6 +5,7 @@ mod layouts;
 pub(crate) mod lending;
 mod programs;
 mod size_filter;
+mod xdp;
 
 use std::net::IpAddr;
 use std::sync::Mutex;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use crate::Host;
 
 const PROG_LOAD: u32 = 5;
-const LINK_CREATE: u32 = 28;
+pub(super) const LINK_CREATE: u32 = 28;
 const SCHED_CLS: u32 = 3;
 const TCX_INGRESS: u32 = 46;
 const TCX_EGRESS: u32 = 47;
@@ -95,7 +95,7 @@ impl fmt::Display for Direction {
 
 /// The kernel's `bpf_insn`: operation, registers, jump, constant.
 #[repr(C)]
-struct Instruction(u8, u8, i16, u32);
+pub(super) struct Instruction(pub u8, pub u8, pub i16, pub u32);
 
 /// The start of the kernel's `bpf_attr` for a load: type, length, code, licence.
 #[repr(C)]
@@ -110,12 +110,16 @@ fn load() -> Result<OwnedFd> {
         Instruction(0xb7, 0, 0, DROP),     // r0 = DROP
         Instruction(0x95, 0, 0, 0),        // return r0
     ];
-    let request = Load(SCHED_CLS, code.len() as u32, code.as_ptr() as u64, c"".as_ptr() as u64);
-    bpf(PROG_LOAD, &request).context("loading a tc program")
+    load_code(SCHED_CLS, &code)
+}
+
+pub(super) fn load_code(kind: u32, code: &[Instruction]) -> Result<OwnedFd> {
+    let request = Load(kind, code.len() as u32, code.as_ptr() as u64, c"".as_ptr() as u64);
+    bpf(PROG_LOAD, &request).context("loading a program")
 }
 
 /// For the commands that only read their request, and return a descriptor.
-fn bpf<T>(command: u32, request: &T) -> io::Result<OwnedFd> {
+pub(super) fn bpf<T>(command: u32, request: &T) -> io::Result<OwnedFd> {
     // SAFETY: the kernel reads no more of the request than its size.
     let fd = unsafe { libc::syscall(libc::SYS_bpf, command, &raw const *request, size_of::<T>()) };
     if fd < 0 {

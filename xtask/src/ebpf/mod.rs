@@ -42,9 +42,11 @@ pub fn build(sh: &Shell) -> Result<()> {
         .run()?;
 
     let folder = root.join("ebpf");
-    let built = Path::new(BUILD_FOLDER).join(TARGET).join("release/shunt-programs");
-    // DWARF is only the linker's source for BTF, which stays.
-    setup::objcopy(sh)?.arg("--strip-debug").arg(built).arg(folder.join(digest::OBJECT)).run()?;
+    for (object, binary) in digest::OBJECTS {
+        let built = Path::new(BUILD_FOLDER).join(TARGET).join("release").join(binary);
+        // DWARF is only the linker's source for BTF, which stays.
+        setup::objcopy(sh)?.arg("--strip-debug").arg(built).arg(folder.join(object)).run()?;
+    }
     Ok(sh.write_file(folder.join(digest::RECORD), digest::current(&folder)?)?)
 }
 
@@ -63,6 +65,10 @@ mod tests {
         Path::new(env!("CARGO_MANIFEST_DIR")).join("../ebpf")
     }
 
+    fn objects() -> [Vec<u8>; 2] {
+        digest::OBJECTS.map(|(object, _)| std::fs::read(folder().join(object)).unwrap())
+    }
+
     #[test]
     fn the_committed_object_matches_its_sources() {
         let recorded = std::fs::read_to_string(folder().join(digest::RECORD)).unwrap();
@@ -73,13 +79,12 @@ mod tests {
     #[test]
     fn no_program_calls_a_function_such_as_memset() {
         const CALL_TO_BE_LINKED: [u8; 8] = [0x85, 0x10, 0, 0, 0xff, 0xff, 0xff, 0xff];
-        let object = std::fs::read(folder().join(digest::OBJECT)).unwrap();
-        assert!(!object.as_chunks().0.contains(&CALL_TO_BE_LINKED));
+        assert!(!objects().iter().any(|it| it.as_chunks().0.contains(&CALL_TO_BE_LINKED)));
     }
 
     #[test]
     fn the_committed_object_names_no_folder_of_its_builder() {
-        let object = std::fs::read(folder().join(digest::OBJECT)).unwrap();
+        let object = objects().concat();
         let object = String::from_utf8_lossy(&object);
         for trace in ["/home/", "/root/", "/.cargo/", "/.cache/", "/.rustup/", "/registry/"] {
             assert!(!object.contains(trace), "the object holds a path with {trace}");

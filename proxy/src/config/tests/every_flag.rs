@@ -13,6 +13,8 @@ fn unusual(flag: &str, setting: &Setting) -> &'static str {
         ("detect-local-mode", ..) => "NodeCIDR",
         ("ipvs-scheduler", ..) => "mh",
         ("scheduler", ..) => "source-hash",
+        ("forwarding", ..) => "direct",
+        ("ebpf-xdp-links", ..) => "eth0,eth1",
         ("logging-format", ..) => "json",
         ("kube-api-content-type", ..) => "application/json",
         ("feature-gates", ..) => "AllowServiceExternalIPs=false",

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use aya::maps::Array;
 
+use super::direct::DirectForwarding;
 use super::links::Links;
 use super::maps::Controls;
 use super::object::{self, CODES, CONTROL, COUNTERS, Object, REVOKED, SERVICES};
@@ -18,6 +19,7 @@ use crate::plan::Plan;
 
 pub(super) struct FastPath {
     pub services: ServiceMap,
+    pub direct: DirectForwarding,
     pub controls: Arc<Controls>,
     links: Links,
     _flows: Worker,
@@ -47,7 +49,8 @@ impl FastPath {
         metrics::count_from(object.map(COUNTERS)?.try_into()?);
         let _flows = flows::start(&object, settings.marks(), policy_was_lost)?;
         let links = Links::start(&mut object, &controls)?;
-        Ok(FastPath { services, controls, links, _flows, pins })
+        let direct = DirectForwarding::new(&object, pins.clone(), &settings.ebpf.xdp_links)?;
+        Ok(FastPath { direct, services, controls, links, _flows, pins })
     }
 
     /// Leaves every pick to nftables until `resume`.
@@ -58,6 +61,7 @@ impl FastPath {
     pub(super) fn resume(&mut self, plan: &Plan) -> Result<()> {
         self.services.rebuild(plan).with_context(|| format!("cannot fill {SERVICES}"))?;
         self.controls.change(|control| control.picks_enabled = 1)?;
+        self.direct.reconcile(plan);
         self.controls.revoke_all()
     }
 

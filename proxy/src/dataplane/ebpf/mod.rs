@@ -1,6 +1,7 @@
 //! ebpf mode: a fast path over the nftables dataplane, which is right by itself. Nothing that goes
 //! wrong here fails a sync. `docs/fast-path.md` explains the design; the programs are in `ebpf/`.
 
+mod direct;
 mod fast_path;
 mod flows;
 mod links;
@@ -41,6 +42,7 @@ pub(crate) const CAPABILITIES: Capabilities = Capabilities {
         Scheduler::SourceHash,
         Scheduler::FlowHash,
     ],
+    direct_delivery: true,
     ..nftables::CAPABILITIES
 };
 
@@ -214,6 +216,7 @@ impl Dataplane for Ebpf {
     fn apply(&mut self, change: &Change, plan: &Plan) -> Result<()> {
         self.slow.apply(change, plan)?;
         self.try_fast(|fast| fast.services.apply(change, plan));
+        self.fast.iter_mut().for_each(|fast| fast.direct.apply(change, plan));
         Ok(())
     }
 
@@ -242,6 +245,7 @@ impl Dataplane for Ebpf {
             self.resume(plan);
         }
         self.fast.iter().for_each(|fast| fast.services.report());
+        self.fast.iter_mut().for_each(|fast| fast.direct.maintain(plan));
         self.slow.maintain(plan)
     }
 
@@ -250,6 +254,10 @@ impl Dataplane for Ebpf {
     }
 
     fn fast_layers(&self, frontend: &Frontend, route: &Route, client: Client) -> Vec<&'static str> {
+        let runs_direct = self.fast.as_ref().is_some_and(|fast| fast.direct.is_running());
+        if runs_direct && route.is_direct_for(client) {
+            return vec!["direct"];
+        }
         let is_carried = match frontend.protocol {
             Protocol::Tcp => self.table.has_timeouts(),
             protocol => protocol == Protocol::Udp,

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData};
-use aya::programs::{SchedClassifier, TcAttachType};
+use aya::programs::{ProgramFd, SchedClassifier, TcAttachType, Xdp};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::chroot;
@@ -26,8 +26,10 @@ pub(super) const QUEUES: &str = "shunt_queues";
 pub(super) const REPORTS: &str = "shunt_reports";
 pub(super) const REVOKED: &str = "shunt_revoked";
 pub(super) const SERVICES: &str = "shunt_services";
+pub(super) const STAGES: &str = "shunt_stages";
 /// The maps that the next start shares with this one's programs until it has replaced them.
-pub(super) const PINNED: [&str; 7] = [BRIDGED, CONTROL, COUNTERS, FLOWS, LINKS, REVOKED, SERVICES];
+pub(super) const PINNED: [&str; 8] =
+    [STAGES, BRIDGED, CONTROL, COUNTERS, FLOWS, LINKS, REVOKED, SERVICES];
 
 /// A new aya loader parses the kernel's BTF. The programs do not need that, and it takes more memory
 /// than all the rest of shunt. So the loader is made on a thread whose root folder has no BTF.
@@ -48,9 +50,17 @@ pub(super) struct Object(Ebpf);
 impl Object {
     /// Creates the maps, or adopts the pinned ones.
     pub(super) fn open(bytes: &[u8], pins: Option<&Pins>) -> Result<Object> {
+        Object::open_pinning(bytes, &PINNED, pins)
+    }
+
+    pub(super) fn open_pinning(
+        bytes: &[u8],
+        pinned: &[&str],
+        pins: Option<&Pins>,
+    ) -> Result<Object> {
         let mut loader = loader();
         loader.btf(None).verifier_log_level(VerifierLogLevel::DEBUG);
-        for (name, pins) in itertools::iproduct!(PINNED, pins) {
+        for (name, pins) in itertools::iproduct!(pinned, pins) {
             loader.map_pin_path(name, pins.path(name));
         }
         Ok(Object(loader.load(bytes).context("cannot create the eBPF maps")?))
@@ -65,6 +75,15 @@ impl Object {
         Ok((program.fd()?.as_fd().try_clone_to_owned()?, program.info()?.id()))
     }
 
+    /// Another handle on a program that has passed the verifier.
+    pub(super) fn handle(&self, name: &str) -> Result<ProgramFd> {
+        Ok(self.0.program(name).with_context(|| format!("no program {name}"))?.fd()?.try_clone()?)
+    }
+
+    pub(super) fn xdp_program(&mut self, name: &str) -> Result<&mut Xdp> {
+        Ok(self.0.program_mut(name).with_context(|| format!("no program {name}"))?.try_into()?)
+    }
+
     #[cfg(test)]
     pub(super) fn loaded(&self, name: &str) -> &SchedClassifier {
         self.0.program(name).unwrap().try_into().unwrap()
@@ -76,7 +95,9 @@ impl Object {
             Map::Array(map)
             | Map::ArrayOfMaps(map)
             | Map::HashMap(map)
+            | Map::LruHashMap(map)
             | Map::PerCpuArray(map)
+            | Map::ProgramArray(map)
             | Map::RingBuf(map),
         ) = self.0.map(name)
         else {

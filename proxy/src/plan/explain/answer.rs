@@ -129,7 +129,9 @@ impl Explainer<'_> {
                 .map(|pool| pool.balancing.scheduler)
                 .filter(|scheduler| *scheduler != Scheduler::Default),
             split: view.shares(&endpoints, is_local),
-            masquerade: forwards && route.masquerade.applies_to(client),
+            masquerade: forwards
+                && route.masquerade.applies_to(client)
+                && !route.is_direct_for(client),
             hairpin: backends.iter().any(|backend| Some(backend.ip) == source),
             affinity_seconds: route.affinity,
             allowed_sources: route.allowed_sources.as_deref().map(Vec::from),

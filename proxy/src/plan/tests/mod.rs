@@ -1,6 +1,7 @@
 //! The planner, from manifests in to routes out.
 
 mod changes;
+mod direct;
 mod ejections;
 mod node;
 mod pools;

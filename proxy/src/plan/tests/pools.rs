@@ -69,10 +69,9 @@ fn a_pool_falls_back_to_what_the_mode_serves_with_one_warning_and_a_note() {
     for (capabilities, served, messages) in
         [(able, asked, &[][..]), (Capabilities::RANDOM_SLOT, Balancing::default(), &both)]
     {
-        let planner = Planner::new(Policy::default(), capabilities);
-        let mut fixture = Fixture { planner, ..Fixture::new() };
+        let mut fixture = direct::able_to(capabilities);
         fixture.planner.balancing.delivery = asked.delivery;
-        let web = annotated("shunt/scheduler: flow-hash", "");
+        let web = direct::with_uid(&annotated("shunt/scheduler: flow-hash", ""));
         let outcome = fixture.hold(&[&web, &slice("web-1", &["1"])]);
         assert_eq!(outcome.warnings, messages);
         assert_eq!(outcome.notices.len(), messages.len());

@@ -4,7 +4,7 @@ use itertools::Itertools;
 use smol_str::SmolStr;
 
 use super::values::Validator;
-use crate::config::Scheduler;
+use crate::config::{Delivery, Scheduler};
 use crate::input::limits;
 use crate::source::wire;
 use crate::state::{Annotations, Share};
@@ -42,6 +42,7 @@ fn set(annotations: &mut Annotations, name: &str, value: &str) -> Result<(), Str
     match name {
         "scheduler" => annotations.scheduler = Some(scheduler(value)?),
         "eject" => annotations.eject = Some(switch(value)?),
+        "forwarding" => annotations.forwarding = Some(forwarding(value)?),
         "split" => annotations.split = split(value)?,
         _ => return Err("is not an annotation that shunt knows".into()),
     }
@@ -55,6 +56,11 @@ fn scheduler(name: &str) -> Result<Scheduler, String> {
 
 fn switch(text: &str) -> Result<bool, &'static str> {
     text.to_ascii_lowercase().parse().map_err(|_| "is neither true nor false")
+}
+
+fn forwarding(name: &str) -> Result<Delivery, &'static str> {
+    let named = Delivery::ALL.into_iter().find(|it| it.name().eq_ignore_ascii_case(name));
+    named.ok_or("is neither nat nor direct")
 }
 
 fn split(text: &str) -> Result<Box<[Share]>, String> {
@@ -118,6 +124,7 @@ mod tests {
             ("shunt/scheduler", "default", "is not one of"),
             ("shunt/sheduler\n", "random", "shunt/sheduler \"random\", which is not an annotation"),
             ("shunt/eject", "yes", "is neither true nor false"),
+            ("shunt/forwarding", "dsr", "is neither nat nor direct"),
             ("shunt/split", "", "no Service a share above 0"),
             ("shunt/split", "a=0,b=0", "no Service a share above 0"),
             ("shunt/split", "a:1", "SERVICE=SHARE"),

@@ -118,6 +118,9 @@ impl wire::Service {
             external_access.health_port =
                 check.optional_port("healthCheckNodePort", spec.health_check_node_port);
         }
+        if external_access.has_addresses() {
+            external_access.uid = self.metadata.uid.as_str().into();
+        }
         external_access
     }
 }

@@ -83,6 +83,32 @@ fn tour(lab: &Lab, examples: &[Value]) -> Result<()> {
     show("web, node port", &node_port, &[&lab.a1, &lab.b2])?;
     let server = resolver.moves_to(&lab.b2)?.server;
     println!("  {:20}a UDP socket that was talking to b1 is now answered by {server}", "dns");
+    if lab.mode() == Mode::Ebpf { lose_a_node(lab) } else { Ok(()) }
+}
+
+fn lose_a_node(lab: &Lab) -> Result<()> {
+    println!(
+        "\nWith direct forwarding, and a router that sends load balancer addresses to node-b:"
+    );
+    let edge = lab.edge(&lab.node_b)?;
+    let stream = lab.direct_service("stream").endpoints([&lab.a1]);
+    lab.apply(&stream)?;
+    lab.proxy_b.await_direct(2)?;
+    let probe = edge.client.tcp(stream.load_balancer());
+    show("stream", &probe, &[&lab.a1])?;
+    let mut connection = probe.open()?;
+    let before = connection.ask()?;
+
+    println!("\nAfter node-b has died, and the router has moved to node-a:");
+    lab.proxy_b.kill()?;
+    lab.node_b.configure("link set eth0 down")?;
+    edge.route_to(&lab.node_a)?;
+    let after = connection.ask()?;
+    anyhow::ensure!(after == before, "the connection changed from {before:?} to {after:?}");
+    println!(
+        "  {:20}the open TCP connection from {} goes on with {}",
+        "stream", after.source, after.server
+    );
     Ok(())
 }
 

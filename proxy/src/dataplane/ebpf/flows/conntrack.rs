@@ -24,7 +24,7 @@ const CTA_PROTOINFO_TCP_FLAGS: [u16; 2] = [4, 5];
 const IPS_SEQ_ADJUST: u32 = 1 << 6;
 
 /// Conntrack's TCP states.
-pub(super) mod state {
+pub(crate) mod state {
     pub const ESTABLISHED: u8 = 3;
     pub const CLOSE_WAIT: u8 = 5;
     pub const CLOSE: u8 = 8;
@@ -40,7 +40,7 @@ pub(super) mod flag {
 }
 
 #[derive(Debug)]
-pub(super) struct Connection {
+pub(crate) struct Connection {
     pub original: Tuple,
     pub reply: Tuple,
     pub mark: u32,
@@ -63,10 +63,10 @@ pub(super) struct Update {
     pub seconds_left: Option<u32>,
 }
 
-pub(super) struct Conntrack(Socket);
+pub(crate) struct Conntrack(Socket);
 
 impl Conntrack {
-    pub(super) fn open() -> io::Result<Conntrack> {
+    pub(crate) fn open() -> io::Result<Conntrack> {
         Socket::open(netlink_sys::protocols::NETLINK_NETFILTER).map(Conntrack)
     }
 
@@ -79,7 +79,7 @@ impl Conntrack {
     }
 
     /// Visits the connections of both families that have `mark`.
-    pub(super) fn each_marked(
+    pub(crate) fn each_marked(
         &mut self,
         mark: u32,
         mut visit: impl FnMut(Connection),

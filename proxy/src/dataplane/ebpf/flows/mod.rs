@@ -16,6 +16,7 @@ use aya::maps::{MapData, RingBuf};
 use itertools::Itertools;
 use shunt_maps::{Meter, Report};
 
+pub(super) use self::conntrack::{Conntrack, state as tcp_state};
 use self::paths::FlowPaths;
 pub(crate) use self::paths::{FlowPath, flow_paths};
 pub(super) use self::repair::restore_tcp_connections;

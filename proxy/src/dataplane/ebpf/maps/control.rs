@@ -69,7 +69,7 @@ impl Controls {
 }
 
 /// The programs' clock.
-fn clock() -> Duration {
+pub(crate) fn clock() -> Duration {
     clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).map_or(Duration::ZERO, Duration::from)
 }
 

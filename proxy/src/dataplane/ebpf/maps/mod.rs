@@ -7,11 +7,12 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use anyhow::Result;
 use aya::maps::{HashMap, MapData, MapError};
-use shunt_maps::Address;
+use shunt_maps::{Address, Endpoint};
 
-pub(super) use self::control::{Controls, LONGEST_LEASE, in_ticks, now};
+pub(super) use self::control::{Controls, LONGEST_LEASE, clock, in_ticks, now};
 pub(super) use self::resizable::Resizable;
 use super::sys;
+use crate::plan::Frontend;
 
 pub(super) type Hash<K, V> = HashMap<MapData, K, V>;
 
@@ -73,6 +74,11 @@ pub(super) fn address(ip: IpAddr) -> Address {
         IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
         IpAddr::V6(ip) => ip.octets(),
     })
+}
+
+pub(super) fn frontend_key(frontend: &Frontend) -> Endpoint {
+    let protocol = frontend.protocol.number().into();
+    Endpoint { address: address(frontend.ip), port: frontend.port.to_be(), protocol }
 }
 
 /// An IPv4 address stays mapped into an IPv6 one unless `is_v4`.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use shunt_maps::{Endpoint, PICK_CLASS, PICK_SLOTS, Pick};
 
-use crate::dataplane::ebpf::maps::address;
+use crate::dataplane::ebpf::maps::frontend_key as key;
 use crate::net::{Family, Protocol};
 use crate::plan::{Action, Backend, Change, Client, Frontend, Plan, Pool, Route, Scheduler};
 
@@ -36,11 +36,6 @@ pub(crate) fn changes(change: &Change) -> impl Iterator<Item = EntryChange> {
 pub(crate) fn is_picked_for(frontend: &Frontend, route: &Route, client: Client) -> bool {
     let has_this_table = client == Client::Outside || route.outside.is_none();
     has_this_table && client != Client::Node && pick(frontend, route).is_some_and(|it| it.slots > 0)
-}
-
-fn key(frontend: &Frontend) -> Endpoint {
-    let protocol = frontend.protocol.number().into();
-    Endpoint { address: address(frontend.ip), port: frontend.port.to_be(), protocol }
 }
 
 /// A frontend without backends has no entry, so traffic to it is never even reported.

@@ -1,4 +1,5 @@
-//! The chains of the table. All are NAT chains, so they see only a connection's first packet.
+//! The chains of the table. All but `clear-direct` are NAT chains, which see only a connection's
+//! first packet.
 
 use ipnet::IpNet;
 use shunt_maps::{PICK_CLASS, PICK_SEED, PICK_SLOTS};
@@ -14,10 +15,13 @@ use crate::dataplane::nftables::model::{
     Chain, Expr, Hook, HookPoint, Mark, Object, Rule, Statement, Verdict,
 };
 use crate::net::Family;
-use crate::plan::{FamilyPlan, Masquerade, PodMatch};
+use crate::plan::{DIRECT_ID_PREFIX, FamilyPlan, Masquerade, PodMatch};
 use crate::refusals::Reason;
 
 const DROP: Statement = Statement::Verdict(Verdict::Drop);
+/// Direct forwarding has delivered the packet, and its priority is the id of its backend.
+const HAS_DIRECT_PICK: Statement =
+    Statement::HasPriorityClass { class: (DIRECT_ID_PREFIX as u16) << 8, mask: 0xff00 };
 /// Counts the connections whose backend eBPF picked.
 pub(crate) const PICK_COUNTER: &str = "ebpf-picks";
 /// The upper half of the priority of a heartbeat's packet.
@@ -69,6 +73,10 @@ pub(super) fn build(
         builder.arrival(point, localhost, is_gated);
     }
     builder.departure();
+    if use_counts.uses(SetId::Direct) {
+        let clear = rule([HAS_DIRECT_PICK, Statement::ClearPriority]);
+        builder.attach("clear-direct".into(), Hook::AFTER_DNAT, vec![clear]);
+    }
     for kind in KeyKind::ALL {
         builder.frontends(kind);
     }
@@ -159,6 +167,10 @@ impl Builder<'_> {
             rule([is(kind, SetId::Rejected), self.refuse(Reason::NoEndpoints)]),
             rule([Statement::SetBit(Mark::Connection, self.marks.connection)]),
         ];
+        if kind == KeyKind::Service && self.use_counts.uses(SetId::Direct) {
+            let backend = frontend(kind).and(Expr::Priority).lookup(SetId::Direct.name());
+            rules.push(rule([HAS_DIRECT_PICK, Statement::Dnat(backend)]));
+        }
         for clients in MASQUERADES {
             let mut statements = vec![is(kind, |kind| SetId::Masqueraded(kind, clients))];
             statements.extend(self.not_from_pod().filter(|_| clients != Masquerade::Always));

@@ -43,6 +43,9 @@ pub(crate) fn route_elements<'a>(
     if route.masquerade != Masquerade::Never {
         sets.push(SetId::Masqueraded(kind, route.masquerade));
     }
+    if route.direct.is_some() {
+        sets.push(SetId::Direct);
+    }
     if route.outside.is_some() {
         sets.push(SetId::Local(kind));
     }
@@ -113,7 +116,7 @@ impl RouteElements<'_> {
             | SetId::Scheduled(traffic, _, Role::SlotCounts) => self.slots(traffic).len() as u32,
             SetId::Timeouts(_) => self.timeout(),
             SetId::Sources(..) | SetId::Affinity(_) | SetId::Tagged(_) => 0,
-            SetId::FrontendPins | SetId::PriorityTagged(_) => 0,
+            SetId::FrontendPins | SetId::PriorityTagged(_) | SetId::Direct => 0,
             SetId::Scheduled(..) | SetId::Turns(..) => 0,
             _ => return None,
         };
@@ -152,6 +155,11 @@ impl RouteElements<'_> {
                 let sorted = self.action(traffic).sorted_backends();
                 let backends = sorted.iter().unique_by(|to| priority_tag(to));
                 elements.extend(backends.map(|to| entry(key.number(priority_tag(to)), target(to))));
+            }
+            SetId::Direct => {
+                let members = self.route.direct.iter().flat_map(|direct| &direct.members);
+                let local = members.filter(|member| member.is_local);
+                elements.extend(local.map(|it| entry(key.number(it.id), target(&it.backend))));
             }
             SetId::Scheduled(traffic, choice, role) => {
                 let Some(pool) = self.action(traffic).pool() else { return };

@@ -82,6 +82,8 @@ pub(crate) enum SetId {
     FrontendPins,
     PriorityCandidates(Traffic),
     PriorityTagged(Traffic),
+    /// A direct frontend and the id of one of its backends on this node, to that backend.
+    Direct,
     /// For pools with a scheduler, these replace `Backends` and the candidates.
     Scheduled(Traffic, Choice, Role),
     /// A rotation and a turn of it, to a choice. There is a map per shard.
@@ -196,6 +198,7 @@ impl SetId {
             SetId::PriorityCandidates(traffic) => {
                 (traffic.kind.key(&[Number]), DataType::Fields(&[Priority]))
             }
+            SetId::Direct => (KeyKind::Service.key(&[Priority]), backend),
             SetId::PriorityTagged(traffic) => (traffic.kind.key(&[Priority]), backend),
             SetId::Scheduled(Traffic { kind, .. }, choice, role) => match role {
                 Role::Rotations => (kind.key(&[]), DataType::Verdict),
@@ -287,6 +290,7 @@ impl fmt::Display for SetId {
             SetId::Timeouts(traffic) => write!(f, "{traffic}-timeouts"),
             SetId::Candidates(traffic) => write!(f, "{traffic}-candidates"),
             SetId::Tagged(traffic) => write!(f, "{traffic}-tagged"),
+            SetId::Direct => f.write_str("service-direct"),
             SetId::FrontendPins => f.write_str("frontend-pins"),
             SetId::PriorityCandidates(traffic) => write!(f, "{traffic}-priority-candidates"),
             SetId::PriorityTagged(traffic) => write!(f, "{traffic}-priority-tagged"),
