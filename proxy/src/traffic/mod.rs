@@ -4,8 +4,6 @@
 //! Conntrack announces each new connection and each deleted one. In between, the tracker's thread
 //! looks a connection up, which costs its packets nothing. `docs/metrics.md` has the timing.
 
-#![allow(dead_code, unused_imports, reason = "the commands and schedulers are yet to use it")]
-
 mod connections;
 mod counts;
 mod directory;
