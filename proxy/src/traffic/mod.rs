@@ -25,7 +25,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 pub(crate) use self::counts::{
-    BackendTraffic, Counts, Failure, Failures, Figures, ServiceTraffic, Snapshot, Volume,
+    BackendTraffic, Counts, Failure, Figures, ServiceTraffic, Snapshot, Volume,
 };
 use self::directory::Directory;
 pub(crate) use self::flows::{Flow, FlowState, FlowWatch, each_flow};

@@ -35,7 +35,7 @@ fn ledger() -> RefCell<Ledger> {
 }
 
 fn figures(ledger: &RefCell<Ledger>) -> Figures {
-    ledger.borrow().snapshot().services.pop().map(|it| it.figures).unwrap_or_default()
+    ledger.borrow().snapshot(None).services.pop().map(|it| it.figures).unwrap_or_default()
 }
 
 fn follower() -> (Followers, mpsc::Receiver<Outcome>) {
@@ -62,6 +62,7 @@ fn seen(id: u32, occasion: Occasion, tcp_state: u8, replies: u64) -> Observation
         is_assured: is_answered,
         tcp_state: Some(tcp_state),
         volumes: Some([1, replies].map(|packets| Volume { bytes: 60 * packets, packets })),
+        started: None,
     }
 }
 

@@ -187,7 +187,7 @@ fn a_refusal_by_the_verifier_carries_its_log_and_fails_no_sync() {
 
     in_new_network(|| {
         let nowhere = tempfile::tempdir().unwrap();
-        let ebpf = EbpfSettings { pin_root: nowhere.path().into() };
+        let ebpf = EbpfSettings { pin_root: nowhere.path().into(), ..EbpfSettings::default() };
         let settings = DataplaneSettings { ebpf, ..DataplaneSettings::default() };
         let mut dataplane = Ebpf::open(&settings, damaged).unwrap();
         let (old, new) = (with_services(1), with_services(2));

@@ -107,7 +107,6 @@ pub(crate) enum Expr {
     Protocol,
     /// The destination port.
     Port,
-    SourcePort,
     /// Counts through `modulus` numbers from `offset`, one for each packet that gets this far.
     Counter {
         modulus: u32,
@@ -152,7 +151,6 @@ impl Expr {
             Expr::Masked(address, mask) => write!(f, "{ip} {address} & {mask}"),
             Expr::Protocol => f.write_str("meta l4proto"),
             Expr::Port => f.write_str("th dport"),
-            Expr::SourcePort => f.write_str("th sport"),
             Expr::Counter { modulus, offset } => {
                 write!(f, "numgen inc mod {modulus} offset {offset}")
             }

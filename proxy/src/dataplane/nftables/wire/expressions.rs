@@ -164,7 +164,6 @@ impl Program<'_, '_> {
             Expr::OriginalSourcePort => self.of_original(libc::NFT_CT_PROTO_SRC, to),
             Expr::Protocol => self.meta(libc::NFT_META_L4PROTO, to),
             Expr::Port => self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2, to),
-            Expr::SourcePort => self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 2, to),
             Expr::Counter { modulus, offset } => {
                 self.numgen(libc::NFT_NG_INCREMENTAL, *modulus, *offset, to);
             }
