@@ -1,15 +1,10 @@
 //! The names of the pods and nodes behind a Service's endpoints. Routing never reads them.
 
-use std::cmp::Reverse;
 use std::fmt;
 use std::net::SocketAddr;
-use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
-
-use super::Slice;
 
 /// The longest name that Kubernetes gives a pod or a node.
 const MAX_LENGTH: usize = 253;
@@ -32,21 +27,6 @@ impl BackendName {
             (None, None) => write!(f, "{address}"),
         })
     }
-}
-
-/// Names the backends in these slices of one Service. Of two endpoints with one address, the
-/// readier gives the name, as it gets the traffic.
-pub(crate) fn backend_names(slices: &[Arc<Slice>]) -> FxHashMap<SocketAddr, BackendName> {
-    let mut named = Vec::new();
-    for slice in slices {
-        for (endpoint, name) in slice.endpoints.iter().zip(slice.names.iter()) {
-            let readiness = (endpoint.ready, Reverse(endpoint.terminating), endpoint.serving);
-            let addresses = slice.ports.iter().map(|it| SocketAddr::new(endpoint.ip, it.port));
-            named.extend(addresses.map(|address| (readiness, address, name.clone())));
-        }
-    }
-    named.sort_by_key(|(readiness, ..)| *readiness);
-    named.into_iter().map(|(_, address, name)| (address, name)).collect()
 }
 
 /// The names of a slice's endpoints, in their order. The pods of a Service differ in a few letters,
@@ -75,7 +55,7 @@ impl EndpointNames {
         EndpointNames(packed.as_slice().into())
     }
 
-    fn iter(&self) -> impl Iterator<Item = BackendName> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = BackendName> {
         let mut packed = &*self.0;
         let mut next = move |name: &mut Vec<u8>| {
             let (lengths, after) = packed.split_first_chunk::<3>()?;
