@@ -11,7 +11,7 @@ use crate::metrics::becomes;
 
 pub fn all() -> Vec<Scenario> {
     [
-        scenario!(each_is_counted_once_and_explained).always_in(&[Mode::Ipvs]),
+        scenario!(each_is_counted_once_with_its_reason).always_in(&[Mode::Ipvs]),
         // The guest is too slow to flood. ipvs mode has the chains of iptables mode.
         scenario!(a_flood_is_estimated_from_a_sample)
             .modes(&[Mode::Iptables, Mode::IptablesLegacy, Mode::Nftables, Mode::Ebpf])
@@ -42,7 +42,7 @@ fn all_meet(lab: &Lab, targets: &[SocketAddr], outcome: Outcome) -> Result<f64> 
     Ok(probes.len() as f64)
 }
 
-fn each_is_counted_once_and_explained(lab: &Lab) -> Result<()> {
+fn each_is_counted_once_with_its_reason(lab: &Lab) -> Result<()> {
     let empty = lab.service("counted-empty").every_frontend();
     let inner = lab.service("counted-inner").internal_local().endpoints([&lab.b1]);
     let outer = guarded(lab, "counted-outer").external_local().endpoints([&lab.b1]);

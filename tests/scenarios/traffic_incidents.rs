@@ -9,12 +9,14 @@ use shunt_lab::Protocol::Tcp;
 use shunt_lab::{Flow, Host, Lab, Network, Scenario, Service, eventually, guest, scenario, within};
 
 use crate::commands::{Printed, shunt};
+use crate::refusals::guarded;
 
 pub fn all() -> Vec<Scenario> {
     [
         scenario!(a_wrong_target_port),
         scenario!(a_ready_backend_that_answers_nothing),
         scenario!(uneven_load),
+        scenario!(a_source_range_and_a_local_policy_drop_clients),
     ]
     .map(Scenario::shunt_only)
     .into()
@@ -116,5 +118,22 @@ fn uneven_load(lab: &Lab) -> Result<()> {
         rows.len() == 5 && rows[..3] == ["POD NODE OPEN", "b1 node-b 7", "a1 node-a 3"],
         "{text}"
     );
+    Ok(())
+}
+
+fn a_source_range_and_a_local_policy_drop_clients(lab: &Lab) -> Result<()> {
+    let picky = guarded(lab, "picky").external_local().endpoints([&lab.b1]);
+    lab.apply(&picky)?;
+    let [admitted, stranger, ..] = lab.outside_sources(lab.family)[..] else { unreachable!() };
+    for source in [admitted, admitted, stranger, stranger, stranger] {
+        lab.outside.tcp(picky.load_balancer()).from(source).is_dropped()?;
+    }
+    let why = [
+        "5 of 5 connections to default/picky:tcp-80 failed",
+        "3 dropped: the client is outside loadBalancerSourceRanges",
+        "2 dropped: the traffic policy is Local, and no usable endpoint is on this node",
+    ];
+    soon(lab, "explain picky", &why)?.fails()?;
+    shunt(lab, "top picky")?.fails()?.says(&why[1..])?;
     Ok(())
 }

@@ -2,7 +2,7 @@
 //! schedulers all read it here. Like the metrics' registry, there is one for the process.
 //!
 //! Conntrack announces each new connection and each deleted one. In between, the tracker's thread
-//! looks a connection up, which costs its packets nothing. `docs/metrics.md` has the timing.
+//! looks a connection up, which costs its packets nothing. `docs/tracking.md` has the timing.
 
 mod connections;
 mod counts;
