@@ -73,6 +73,8 @@ impl Link {
     pub const PEER: u32 = 1 << 2;
     /// The link is a bridge's port, and so also sees frames that are only being flooded.
     pub const BRIDGE_PORT: u32 = 1 << 3;
+    /// It is of a kind by which pods are attached.
+    pub const MAY_LEAD_TO_POD: u32 = 1 << 8;
 
     #[inline(always)]
     pub fn has(self, flag: u32) -> bool {

@@ -126,9 +126,15 @@ impl ExplainOutput<'_> {
             .map(move |(index, answer)| (answer, layers(index)))
     }
 
+    fn not_ready_for_direct(&self, answer: &Answer) -> Option<&Vec<SocketAddr>> {
+        let index = self.explanation.answers.iter().position(|it| it.planned == answer.planned)?;
+        self.live.as_ref()?.not_ready_for_direct.get(index)
+    }
+
     fn json(&self) -> Value {
         let mut answers = self.answers().map(|(answer, layers)| {
-            let mut answer = json!(answer);
+            let (not_ready, mut answer) = (self.not_ready_for_direct(answer), json!(answer));
+            answer["not_ready_for_direct"] = json!(not_ready);
             answer["fast_path"] = json!(layers);
             answer
         });
@@ -248,6 +254,13 @@ impl ExplainOutput<'_> {
                 (false, false) => "no",
             };
             row("masquerade", masquerade)?;
+            if answer.direct {
+                row("forwarding", "direct")?;
+            }
+            if let Some(late) = self.not_ready_for_direct(answer).filter(|it| !it.is_empty()) {
+                let why = |it| format!("{}: not ready for direct forwarding", answer.named(it));
+                row("by NAT", &listed(late.iter().copied().map(why), "\n\t"))?;
+            }
             row(
                 "affinity",
                 &answer.affinity_seconds.map_or("none".into(), |it| format!("ClientIP, {it} s")),

@@ -16,7 +16,7 @@ use anyhow::Result;
 #[cfg(feature = "benchmarks")]
 pub(crate) use self::modes::dry_run;
 pub(crate) use self::modes::{capabilities, open, render};
-use crate::plan::{Capabilities, Change, Client, Frontend, Plan, PodMatch, Route};
+use crate::plan::{Capabilities, Change, Client, DirectMember, Frontend, Plan, PodMatch, Route};
 
 #[cfg(any(test, feature = "benchmarks"))]
 pub(crate) type Compiler = Box<dyn FnMut(&Change, &Plan) -> usize>;
@@ -64,6 +64,11 @@ pub(crate) trait Dataplane: Send {
     /// The layers of the fast path that would now carry such a connection.
     fn fast_layers(&self, _: &Frontend, _: &Route, _: Client) -> Vec<&'static str> {
         Vec::new()
+    }
+
+    /// Whether direct forwarding would now reach this backend of the frontend.
+    fn reaches_directly(&self, _: &Frontend, _: &DirectMember) -> bool {
+        false
     }
 
     /// The iptables variant in which this mode keeps chains of its own, which a take-over spares.

@@ -20,7 +20,7 @@ use self::report::Reporter;
 use self::watcher::Watcher;
 use crate::net::Family;
 use crate::plan::{
-    Action, Backends, Change, Ejection, Frontend, Planner, Pool, Route, RouteChange,
+    Action, Backends, Change, Direct, Ejection, Frontend, Planner, Pool, Route, RouteChange,
     ServicePortName,
 };
 use crate::state::{Cluster, Notice, ObjectKey};
@@ -28,6 +28,9 @@ use crate::traffic::Follower;
 
 /// One judge serves all pools of a Service port in a family.
 type PortKey = (Arc<ServicePortName>, Family);
+
+/// The frontends of a port whose outside clients are forwarded directly.
+type DirectFrontends = BTreeMap<Frontend, Arc<Direct>>;
 
 /// A change to the backends of a port that are out.
 pub(crate) struct Ruling {
@@ -40,7 +43,7 @@ pub(crate) struct Ruling {
 /// Serves one planner. Its ejections end with it.
 pub(crate) struct Ejector {
     ports: FxHashMap<PortKey, WatchedPort>,
-    members: UnboundedSender<(PortKey, Backends)>,
+    members: UnboundedSender<(PortKey, Backends, DirectFrontends)>,
     rulings: UnboundedReceiver<Ruling>,
     follower: Follower,
     reporter: Reporter,
@@ -91,7 +94,8 @@ impl Ejector {
                 planner.set_ejections(&key.0, key.1, Vec::new());
                 report::forget(&key.0, planner);
             }
-            let _ = self.members.send((key, members));
+            let direct = self.ports.get(&key).map(WatchedPort::direct).unwrap_or_default();
+            let _ = self.members.send((key, members, direct));
         }
         if ports_changed {
             self.follower.follow(self.ports.keys().map(|(port, _)| Arc::clone(port)));
@@ -133,6 +137,10 @@ impl Ejector {
 }
 
 impl WatchedPort {
+    fn direct(&self) -> DirectFrontends {
+        self.routes.iter().filter_map(|(at, route)| Some((*at, route.direct.clone()?))).collect()
+    }
+
     fn members(&self) -> Backends {
         let pools = self.routes.values().flat_map(watched_pools).unique_by(|pool| pool.id.is_local);
         pools.flat_map(Pool::all_backends).sorted_unstable().dedup().collect()

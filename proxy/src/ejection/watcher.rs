@@ -12,7 +12,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use super::handshake::{Handshake, Handshakes, Progress};
 use super::judge::{Judge, REDIRECT_AGE};
 use super::report::REDIRECTED;
-use super::{PortKey, Ruling};
+use super::{DirectFrontends, PortKey, Ruling};
 use crate::net::Protocol;
 use crate::plan::{Backend, Backends, Ejection, Failure};
 use crate::traffic::{Outcome, OutcomeKind};
@@ -27,7 +27,7 @@ const MAX_WAITING: usize = 1024;
 
 pub(super) struct Watcher {
     /// A port's new members. There are none once it is no longer watched.
-    members: UnboundedReceiver<(PortKey, Backends)>,
+    members: UnboundedReceiver<(PortKey, Backends, DirectFrontends)>,
     rulings: UnboundedSender<Ruling>,
     handshakes: Handshakes,
     ports: FxHashMap<PortKey, Port>,
@@ -39,6 +39,7 @@ pub(super) struct Watcher {
 #[derive(Default)]
 struct Port {
     judge: Judge,
+    direct: DirectFrontends,
     published: Vec<Ejection>,
     waiting: FxHashMap<u64, Waiting>,
     /// By client: from which backend, and when.
@@ -52,11 +53,13 @@ struct Waiting {
     /// It was redirected, and got the same backend again. That may be one that is only slow, and
     /// the client's by a hash or a pin, so it now has time to answer.
     has_come_back: bool,
+    /// Its next SYN would get the same backend, so it is never redirected.
+    is_direct: bool,
 }
 
 impl Watcher {
     pub(super) fn new(
-        members: UnboundedReceiver<(PortKey, Backends)>,
+        members: UnboundedReceiver<(PortKey, Backends, DirectFrontends)>,
         rulings: UnboundedSender<Ruling>,
     ) -> io::Result<Watcher> {
         let (handshakes, next_round) = (Handshakes::open()?, Instant::now());
@@ -66,8 +69,10 @@ impl Watcher {
 
     pub(super) fn observe(&mut self, outcomes: &[Outcome]) {
         let now = Instant::now();
-        while let Ok((key, members)) = self.members.try_recv() {
-            self.ports.entry(key.clone()).or_default().judge.set_members(members);
+        while let Ok((key, members, direct)) = self.members.try_recv() {
+            let port = self.ports.entry(key.clone()).or_default();
+            port.judge.set_members(members);
+            port.direct = direct;
             self.busy.insert(key);
         }
         for outcome in outcomes.iter().filter(|it| it.frontend.protocol == Protocol::Tcp) {
@@ -130,6 +135,8 @@ impl Port {
                     // A found one is mostly long answered, which a first look at once shows.
                     next_look: if is_new { now + self.judge.patience(backend) } else { now },
                     has_come_back: redirected_from == Some(backend),
+                    is_direct: (self.direct.get(&frontend))
+                        .is_some_and(|direct| direct.has_picked(client.ip(), backend)),
                 };
                 self.waiting.insert(connection, waiting);
             }
@@ -156,6 +163,7 @@ impl Port {
                 self.judge.failed(client.ip(), backend, Failure::Unanswered, opened);
             }
             let should_move = age >= REDIRECT_AGE
+                && !waiting.is_direct
                 && (self.judge.is_out(backend)
                     || !has_come_back && self.judge.has_alternative_to(backend, now));
             if should_move && handshakes.forget(&handshake, id)? {

@@ -72,6 +72,9 @@ pub(crate) struct Live {
     pub drift: Drift,
     /// For each answer, the layers of the fast path that carry it.
     pub fast_path: Vec<Vec<String>>,
+    /// For each answer that is direct, the backends that are not ready for that.
+    #[serde(default)]
+    pub not_ready_for_direct: Vec<Vec<SocketAddr>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -107,6 +110,16 @@ impl LiveDataplane<'_> {
         }
     }
 
+    fn not_ready_for_direct(&self, answer: &Answer, plan: &Plan) -> Vec<SocketAddr> {
+        let direct = plan.routes.get(&answer.planned).and_then(|route| route.direct.as_ref());
+        let (LiveDataplane::InSync(dataplane), Some(direct), true) = (self, direct, answer.direct)
+        else {
+            return Vec::new();
+        };
+        let on_nat = direct.serving().filter(|it| !dataplane.reaches_directly(&answer.planned, it));
+        on_nat.map(|it| it.backend.address()).collect()
+    }
+
     fn fast_layers(&self, answer: &Answer, plan: &Plan) -> Vec<String> {
         match (self, plan.routes.get(&answer.planned)) {
             (LiveDataplane::InSync(dataplane), Some(route))
@@ -131,9 +144,14 @@ pub(crate) fn answer(
         Query::Explain(question) => {
             let explanation = explainer.explain(question);
             let live = live.map(|dataplane| {
-                let fast_path =
-                    explanation.answers.iter().map(|it| dataplane.fast_layers(it, plan));
-                anyhow::Ok(Live { fast_path: fast_path.collect(), drift: dataplane.drift(plan)? })
+                let answers = || explanation.answers.iter();
+                anyhow::Ok(Live {
+                    fast_path: answers().map(|it| dataplane.fast_layers(it, plan)).collect(),
+                    not_ready_for_direct: answers()
+                        .map(|it| dataplane.not_ready_for_direct(it, plan))
+                        .collect(),
+                    drift: dataplane.drift(plan)?,
+                })
             });
             let live = live.transpose()?;
             Reply::Explained(explanation, live)

@@ -54,9 +54,9 @@ impl HashTable {
         copies.take(is_taken.len()).map(move |(backend, copy): (Backend, u64)| {
             let mut probes = Probes::of(&backend, copy << 8 | u64::from(self.number));
             loop {
-                let entry = ((probes.step() * u64::from(self.length)) >> 32) as u32;
-                if !std::mem::replace(&mut is_taken[entry as usize], true) {
-                    return (entry, backend);
+                let entry = probes.next_place(is_taken.len());
+                if !std::mem::replace(&mut is_taken[entry], true) {
+                    return (entry as u32, backend);
                 }
             }
         })
@@ -84,7 +84,7 @@ mod tests {
         let lookups = HashTable::lookups().collect_vec();
         let pick = |client| {
             let mut hashes = Probes::of(&backend(Family::V4, client), u64::MAX);
-            let mut below = |length: usize| ((hashes.step() * length as u64) >> 32) as usize;
+            let mut below = |length| hashes.next_place(length);
             let last = pool.slots()[below(pool.slots().len())];
             let found = lookups.iter().find_map(|(table, _)| {
                 *tables[usize::from(table.number)].get(below(table.length as usize))?

@@ -19,7 +19,7 @@ pub(super) fn build(backends: &[(Backend, u32)], size: usize) -> Vec<u32> {
         let mut claimants = Vec::from_iter((0..backends.len()).filter(|index| due[*index] > 0));
         while free > 0 && !claimants.is_empty() {
             claimants.retain(|&index| {
-                let slot = &mut table[((probes[index].step() * size as u64) >> 32) as usize];
+                let slot = &mut table[probes[index].next_place(size)];
                 if *slot == FREE {
                     (*slot, free, due[index]) = (index as u32, free - 1, due[index] - 1);
                 }

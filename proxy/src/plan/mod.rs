@@ -28,7 +28,7 @@ pub(crate) use address::{Backend, Backends, Frontend};
 pub(crate) use capabilities::Capabilities;
 pub(crate) use counts::PlanCounts;
 pub(crate) use desired_state::{Change, FamilyPlan, Plan, PodMatch, RouteChange, SetChange};
-pub(crate) use direct::{DIRECT_ID_PREFIX, Direct};
+pub(crate) use direct::{DIRECT_ID_PREFIX, Direct, DirectMember};
 pub(crate) use ejection::{Ejection, Ejections, Failure};
 pub(crate) use hash_tables::HashTable;
 pub(crate) use name::ServicePortName;

@@ -281,7 +281,9 @@ impl ServiceView<'_> {
                 let resting = self.without_share.iter().filter(|_| protocol == Protocol::Tcp);
                 let resting = resting.flat_map(|slices| select::candidates(slices, family, port));
                 let candidates = endpoints.candidates().copied().chain(resting);
-                return Ok(Arc::new(Direct::new((*node, *pods), uid, protocol, candidates)));
+                let weighted = endpoints.members_before_ejection();
+                let direct = Direct::new((*node, *pods), uid, protocol, candidates, &weighted);
+                return Ok(Arc::new(direct));
             }
         };
         Err(Fallback::NatWithout(missing))

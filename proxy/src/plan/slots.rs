@@ -62,9 +62,14 @@ impl Probes {
     }
 
     /// The next 32 bits.
-    pub(super) fn step(&mut self) -> u64 {
+    fn step(&mut self) -> u64 {
         self.0 = self.0.wrapping_mul(Probes::MULTIPLIER).wrapping_add(1);
         self.0 >> 32
+    }
+
+    /// The next place in a table whose `length` never changes.
+    pub(super) fn next_place(&mut self, length: usize) -> usize {
+        ((self.step() * length as u64) >> 32) as usize
     }
 
     /// Uses linear hashing, because a remainder would move every probe when `size` changes by one.

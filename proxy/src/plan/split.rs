@@ -96,6 +96,11 @@ impl<'a> PortEndpoints<'a> {
         serving.merge_by(out.iter().map(ejected), |a, b| a.backend < b.backend).collect()
     }
 
+    /// The members under policy Cluster, as if none were ejected.
+    pub(super) fn members_before_ejection(&self) -> Vec<Member> {
+        self.weighted(false, &BTreeSet::new(), &mut BTreeSet::new())
+    }
+
     /// The members that are not `out`. A part keeps its share while it has one of them.
     fn weighted(
         &self,

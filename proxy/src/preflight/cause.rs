@@ -18,6 +18,8 @@ pub(crate) enum Cause {
     NoEndpoints,
     SharedFrontend,
     Split,
+    DirectForwardingBegins,
+    DirectForwardingEnds,
 }
 
 impl Cause {
@@ -60,6 +62,17 @@ impl Cause {
             }
             Cause::Split => {
                 "kube-proxy ignores the annotation shunt/split, and shunt follows it".into()
+            }
+            Cause::DirectForwardingBegins => {
+                "Direct forwarding begins, and open connections go on by NAT. The network must \
+                 let every node send from these addresses, and pass UDP port 7368 between nodes"
+                    .into()
+            }
+            Cause::DirectForwardingEnds => {
+                "Direct forwarding ends. UDP flows may change backend. Direct TCP connections \
+                 between this node and another go on for an hour if it stays in ebpf mode, and are \
+                 lost at once if it does not"
+                    .into()
             }
         }
     }

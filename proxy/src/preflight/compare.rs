@@ -168,7 +168,11 @@ impl<'a> Comparison<'a> {
         {
             Cause::Split
         } else {
-            Cause::MasqueradeAll
+            match [self.before, self.after].map(|plan| connection.is_direct(plan)) {
+                [false, true] => Cause::DirectForwardingBegins,
+                [true, false] => Cause::DirectForwardingEnds,
+                _ => Cause::MasqueradeAll,
+            }
         }
     }
 }

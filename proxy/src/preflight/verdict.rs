@@ -114,6 +114,10 @@ impl Connection {
         }
     }
 
+    pub(super) fn is_direct(&self, plan: &Plan) -> bool {
+        self.route(plan).is_some_and(|route| route.is_direct_for(self.client(plan)))
+    }
+
     fn route<'a>(&self, plan: &'a Plan) -> Option<&'a Route> {
         let family = plan.families.get(&self.planned.family())?;
         let is_served = !self.planned.is_node_port() || family.has_node_ports_at(self.destination);
@@ -129,7 +133,7 @@ impl Connection {
 
     fn through(&self, route: &Route, action: &Action, plan: &Plan) -> Verdict {
         // A backend sees an address of the node either way, so that is no difference.
-        let is_hidden = self.sender != Sender::Node;
+        let is_hidden = self.sender != Sender::Node && !self.is_direct(plan);
         Verdict::of(action, is_hidden && route.masquerade.applies_to(self.client(plan)))
     }
 }

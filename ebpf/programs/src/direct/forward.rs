@@ -112,7 +112,8 @@ fn answer_probe<I: Ip>(packet: Skb, outer: &Summary, wrapper: &Wrapper) -> i32 {
     let mut frontend = Endpoint::zeroed();
     let is_ready = packet.load(ETHERNET + Outer::<I>::LENGTH, &mut frontend)
         && maps::frontend(&frontend).is_some_and(|it| it.is_retired == 0)
-        && wrap::is_genuine(wrapper, frontend, &outer.tuple.destination);
+        && wrap::is_genuine(wrapper, frontend, &outer.tuple.destination)
+        && !wrap::may_be_forged::<I>(packet, &outer.tuple.source, &outer.tuple.destination);
     match is_ready {
         true if wrap::reflect::<I>(packet) => packet.send(packet.link()),
         true => TC_ACT_SHOT,
@@ -133,12 +134,18 @@ fn look_inside<I: Ip>(
     {
         return None;
     }
-    maps::frontend(&summary.tuple.target()).filter(|frontend| {
-        summary.role != Role::FirstFragment
-            && !frontend.is_pod(&sender)
-            && !frontend.is_pod(&summary.tuple.source)
-            && wrap::is_genuine(wrapper, summary.tuple.target(), &destination)
-    })
+    let frontend = maps::frontend(&summary.tuple.target())?;
+    // A packet that this node has moved arrives by its client's link.
+    let (source, target) = match wrapper.is_moved {
+        0 => (sender, destination),
+        _ => (summary.tuple.source, summary.tuple.destination),
+    };
+    let is_sound = summary.role != Role::FirstFragment
+        && !frontend.is_pod(&sender)
+        && !frontend.is_pod(&summary.tuple.source)
+        && wrap::is_genuine(wrapper, summary.tuple.target(), &destination)
+        && !wrap::may_be_forged::<I>(packet, &source, &target);
+    is_sound.then_some(frontend)
 }
 
 /// The link by which netfilter should see the packet arrive: the one that leads to the client.

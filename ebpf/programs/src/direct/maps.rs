@@ -108,6 +108,11 @@ pub fn forget(tuple: &Tuple) {
 }
 
 #[inline(always)]
+pub fn may_lead_to_pod(link: u32) -> bool {
+    value(shunt_links.get_ptr_mut(link)).is_none_or(|it| it.has(Link::MAY_LEAD_TO_POD))
+}
+
+#[inline(always)]
 pub fn has_programs(link: u32) -> bool {
     shunt_links.get_ptr_mut(link).is_some()
 }

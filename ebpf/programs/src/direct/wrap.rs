@@ -56,6 +56,16 @@ pub fn is_genuine(wrapper: &Wrapper, frontend: Endpoint, destination: &Address) 
     })
 }
 
+/// Whether a pod on this node may have forged `source`. A CNI's own check for that is in netfilter,
+/// which never sees the wrapping. Other links are not checked: a tunnel is not the way back.
+#[inline(always)]
+pub fn may_be_forged<I: Ip>(packet: Skb, source: &Address, destination: &Address) -> bool {
+    maps::may_lead_to_pod(packet.link()) && {
+        let back = packet.route::<I>(destination, source, 1);
+        !back.exists() || back.link != packet.link()
+    }
+}
+
 /// Turns a probe round, which changes no checksum.
 #[inline(always)]
 pub fn reflect<I: Ip>(packet: Skb) -> bool {

@@ -32,7 +32,7 @@ use super::nftables::{self, EBPF_TABLE, EbpfTable, TcpTimeouts};
 use super::{Dataplane, Drift};
 use crate::config::{DataplaneSettings, Marks};
 use crate::net::{Family, Protocol};
-use crate::plan::{Capabilities, Change, Client, Frontend, Plan, Route, Scheduler};
+use crate::plan::{Capabilities, Change, Client, DirectMember, Frontend, Plan, Route, Scheduler};
 
 pub(crate) const CAPABILITIES: Capabilities = Capabilities {
     schedulers: &[
@@ -251,6 +251,10 @@ impl Dataplane for Ebpf {
 
     fn iptables_variant(&self) -> Option<super::xtables::Variant> {
         self.slow.iptables_variant()
+    }
+
+    fn reaches_directly(&self, frontend: &Frontend, member: &DirectMember) -> bool {
+        self.fast.as_ref().is_some_and(|fast| fast.direct.is_ready(frontend, member))
     }
 
     fn fast_layers(&self, frontend: &Frontend, route: &Route, client: Client) -> Vec<&'static str> {

@@ -51,6 +51,9 @@ pub(crate) struct Answer {
     /// Empty without a split.
     #[serde(default)]
     pub split: Vec<SplitShare>,
+    /// The connection is forwarded directly, where its backend is ready for that.
+    #[serde(default)]
+    pub direct: bool,
     pub masquerade: bool,
     /// The client is one of the backends, and is masqueraded whenever it reaches itself.
     pub hairpin: bool,
@@ -88,7 +91,8 @@ impl Explainer<'_> {
 
         let endpoints = view.endpoints(frontend.family(), port);
         let is_local = view.is_local(route, client);
-        let excluded = view.excluded(frontend, &endpoints, is_local);
+        let direct = route.direct.as_ref().filter(|_| route.is_direct_for(client));
+        let mut excluded = view.excluded(frontend, &endpoints, is_local);
         let blocked = source.filter(|ip| !route.admits(*ip));
         let (verdict, reason) = match (blocked, route.action_for(client)) {
             (Some(ip), _) => {
@@ -111,8 +115,17 @@ impl Explainer<'_> {
             }
         };
         let forwards = verdict == Verdict::Forward;
-        let backends =
-            if forwards { route.action_for(client).sorted_backends() } else { [].into() };
+        let backends = match direct {
+            _ if !forwards => [].into(),
+            None => route.action_for(client).sorted_backends(),
+            Some(direct) => direct.serving().map(|it| it.backend).collect(),
+        };
+        if direct.is_some() {
+            // It picks ejected backends too.
+            let chosen = BTreeSet::from_iter(backends.iter().map(Backend::to_string));
+            excluded.retain(|it| !chosen.contains(&it.endpoint));
+        }
+        let is_served = |it: &Scheduler| direct.is_none() || *it == Scheduler::SourceHash;
         Some(Answer {
             planned: frontend,
             reachable_at: self.reachable_at(frontend),
@@ -127,11 +140,10 @@ impl Explainer<'_> {
             names: view.names(frontend, &endpoints),
             scheduler: (route.action_for(client).pool())
                 .map(|pool| pool.balancing.scheduler)
-                .filter(|scheduler| *scheduler != Scheduler::Default),
+                .filter(|scheduler| *scheduler != Scheduler::Default && is_served(scheduler)),
             split: view.shares(&endpoints, is_local),
-            masquerade: forwards
-                && route.masquerade.applies_to(client)
-                && !route.is_direct_for(client),
+            direct: forwards && direct.is_some(),
+            masquerade: forwards && route.masquerade.applies_to(client) && direct.is_none(),
             hairpin: backends.iter().any(|backend| Some(backend.ip) == source),
             affinity_seconds: route.affinity,
             allowed_sources: route.allowed_sources.as_deref().map(Vec::from),

@@ -36,7 +36,7 @@ fn an_endpoint_that_takes_no_new_connections_is_a_member_without_slots() {
     let direct = route.direct.as_ref().unwrap();
     let local = direct.members.iter().filter(|it| it.is_local).exactly_one().unwrap();
     assert_eq!(direct.members.len(), 3);
-    assert_eq!(direct.table(route.action.pool(), 7), [local.id; 7]);
+    assert_eq!(direct.table(7), [local.id; 7]);
     // Nodes on different releases must agree on these.
     assert_eq!((local.id, u64::from_be_bytes(local.token)), (0x75bf_83de, 0xdaea_fe87_2ddf_db38));
 }

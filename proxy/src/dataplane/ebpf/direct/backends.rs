@@ -12,13 +12,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bytemuck::{Zeroable, bytes_of, pod_read_unaligned};
-use rustc_hash::FxHashMap;
-use shunt_maps::Endpoint;
+use rustc_hash::{FxHashMap, FxHashSet};
 use shunt_maps::direct::{Backend, BackendId, PORT, Part, VERSION, Wrapper};
+use shunt_maps::{Endpoint, TCP};
 
 use super::metrics;
 use crate::dataplane::ebpf::maps::{self, Hash, address};
-use crate::plan::{self, Direct};
+use crate::plan::Direct;
 
 const PERIOD: Duration = Duration::from_secs(5);
 /// The wait for an answer, which doubles with each miss up to [`PERIOD`].
@@ -42,11 +42,14 @@ struct Peer {
     ends: Option<(IpAddr, IpAddr)>,
     due: Instant,
     misses: u32,
+    /// Its TCP connections may go on after it has left the plan.
+    may_linger: bool,
+    left: Option<Instant>,
 }
 
 impl Peer {
     fn new(entry: Backend) -> Peer {
-        Peer { entry, ends: None, due: Instant::now(), misses: 0 }
+        Peer { entry, ends: None, due: Instant::now(), misses: 0, may_linger: false, left: None }
     }
 
     fn set_state(&mut self, state: u16, key: Part, map: &mut Hash<Part, Backend>) -> Result<()> {
@@ -61,19 +64,15 @@ impl Backends {
     pub(super) fn adopt(mut map: Hash<Part, Backend>) -> Result<Backends> {
         let mut peers = FxHashMap::<_, FxHashMap<_, _>>::default();
         maps::try_each(&mut map, |_, key, entry| {
-            peers.entry(key.frontend).or_default().insert(key.number, Peer::new(*entry));
+            let peer = Peer { may_linger: key.frontend.protocol == TCP, ..Peer::new(*entry) };
+            peers.entry(key.frontend).or_default().insert(key.number, peer);
             Ok(())
         })?;
         Ok(Backends { map, peers, sockets: FxHashMap::default() })
     }
 
-    /// `serving` is sorted. A backend that is there already keeps its state.
-    pub(super) fn add(
-        &mut self,
-        frontend: Endpoint,
-        direct: &Direct,
-        serving: &[plan::Backend],
-    ) -> Result<()> {
+    /// A backend that is there already keeps its state.
+    pub(super) fn add(&mut self, frontend: Endpoint, direct: &Direct) -> Result<()> {
         let peers = self.peers.entry(frontend).or_default();
         for member in &direct.members {
             let peer = peers.entry(member.id).or_insert_with(|| Peer::new(Backend::zeroed()));
@@ -83,7 +82,7 @@ impl Backends {
                 false if old.token == token && old.state != Backend::LOCAL => old.state,
                 false => Backend::UNHEARD,
             };
-            let takes_new_connections = serving.binary_search(&member.backend).is_ok().into();
+            let takes_new_connections = (member.weight > 0).into();
             peer.entry = Backend {
                 address: address(member.backend.ip),
                 token,
@@ -91,6 +90,7 @@ impl Backends {
                 takes_new_connections,
             };
             peer.ends = (!member.is_local).then_some((direct.node, member.backend.ip));
+            (peer.may_linger, peer.left) = (member.may_linger, None);
             if peer.entry != old {
                 (peer.due, peer.misses) = (Instant::now(), 0);
                 // One that the map has no room for takes the NAT path.
@@ -98,6 +98,40 @@ impl Backends {
             }
         }
         Ok(())
+    }
+
+    /// Those that have left `direct`, and may still have connections.
+    pub(super) fn lingering(&self, frontend: Endpoint, direct: &Direct) -> FxHashSet<BackendId> {
+        let peers = self.peers.get(&frontend).into_iter().flatten();
+        let reached = peers.filter(|(_, it)| it.may_linger && it.entry.state != Backend::UNHEARD);
+        reached.map(|(id, _)| *id).filter(|id| !direct.has(*id)).collect()
+    }
+
+    /// From now on the backend gets only the packets of open connections, and no probe.
+    pub(super) fn let_linger(&mut self, key: Part) -> Result<()> {
+        let peer = self.peers.get_mut(&key.frontend).and_then(|it| it.get_mut(&key.number));
+        let Some(peer) = peer.filter(|it| it.left.is_none()) else { return Ok(()) };
+        (peer.ends, peer.left, peer.entry.takes_new_connections) = (None, Some(Instant::now()), 0);
+        if peer.entry.state != Backend::LOCAL {
+            peer.entry.state = Backend::SILENT;
+        }
+        maps::insert(&mut self.map, &key, &peer.entry).map(drop)
+    }
+
+    /// The programs skip a slot's owner that is not in the map.
+    pub(super) fn end_lingering(&mut self, after: Duration) -> Result<()> {
+        for (&frontend, peers) in &mut self.peers {
+            let is_over = |peer: &Peer| peer.left.is_some_and(|it| it.elapsed() > after);
+            for (number, _) in peers.extract_if(|_, peer| is_over(peer)) {
+                maps::remove(&mut self.map, &Part { frontend, number })?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_ready(&self, frontend: Endpoint, id: BackendId) -> bool {
+        let peer = self.peers.get(&frontend).and_then(|peers| peers.get(&id));
+        peer.is_some_and(|it| matches!(it.entry.state, Backend::READY | Backend::LOCAL))
     }
 
     pub(super) fn retain(

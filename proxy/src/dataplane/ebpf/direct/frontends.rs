@@ -1,12 +1,12 @@
 //! Keeps the direct frontends in the kernel equal to the plan.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rustc_hash::FxHashSet;
-use shunt_maps::direct::{self as shared, Known, MAX_FRONTENDS};
+use shunt_maps::direct::{self as shared, Known, MAX_FRONTENDS, Part};
 use shunt_maps::{Endpoint, Tuple};
 
 use super::backends::Backends;
@@ -17,9 +17,9 @@ use crate::dataplane::ebpf::maps::{self, Hash, address, frontend_key};
 use crate::dataplane::ebpf::object::Object;
 use crate::dataplane::ebpf::warn_once;
 use crate::net::Protocol;
-use crate::plan::{Direct, Frontend, Route, Scheduler};
+use crate::plan::{Direct, DirectMember, Frontend, Route, Scheduler};
 
-/// For how long a frontend that has gone back to NAT still carries its direct TCP connections.
+/// For how long direct TCP connections outlive their frontend's return to NAT, or their endpoint.
 const RETIREMENT: Duration = Duration::from_secs(3600);
 
 pub(super) struct Frontends {
@@ -57,6 +57,10 @@ impl Frontends {
         self.written.is_empty()
     }
 
+    pub(super) fn is_ready(&self, frontend: &Frontend, member: &DirectMember) -> bool {
+        lock(&self.backends).is_ready(frontend_key(frontend), member.id)
+    }
+
     /// Takes each frontend's new route, whether it is direct or not.
     pub(super) fn update<'a>(
         &mut self,
@@ -64,7 +68,7 @@ impl Frontends {
     ) -> Result<()> {
         // Held to the end, so that no backend of a new frontend becomes ready any sooner.
         let backends = Arc::clone(&self.backends);
-        let backends = &mut *backends.lock().unwrap_or_else(PoisonError::into_inner);
+        let backends = &mut *lock(&backends);
         let mut new = FxHashSet::default();
         for (frontend, route) in routes {
             let key = frontend_key(&frontend);
@@ -79,7 +83,8 @@ impl Frontends {
                     self.write(key, route, direct, backends)?;
                     new.extend(self.written.insert(frontend, None).is_none().then_some(key));
                 }
-                (Some(_), None, Some(entry)) if frontend.protocol == Protocol::Tcp => {
+                // UDP too, since other nodes go on wrapping until they hear of the change.
+                (Some(_), None, Some(entry)) => {
                     self.map.insert(key, shared::Frontend { is_retired: 1, ..entry }, 0)?;
                     backends.stop_probing(key);
                     self.written.entry(frontend).or_default().get_or_insert_with(Instant::now);
@@ -91,6 +96,7 @@ impl Frontends {
     }
 
     pub(super) fn remove_long_retired(&mut self) -> Result<()> {
+        lock(&self.backends).end_lingering(RETIREMENT)?;
         let is_due = |since: &Option<Instant>| since.is_some_and(|it| it.elapsed() > RETIREMENT);
         let due = self.written.iter().filter(|(_, since)| is_due(since));
         let due = Vec::from_iter(due.map(|(frontend, _)| (*frontend, None)));
@@ -106,8 +112,8 @@ impl Frontends {
         backends: &mut Backends,
     ) -> Result<()> {
         let pool = route.action.pool();
-        backends.add(key, direct, &route.action.sorted_backends())?;
-        self.slots.write(key, direct, pool)?;
+        backends.add(key, direct)?;
+        let lingering = self.slots.write(key, direct, &backends.lingering(key, direct))?;
         let hashes_source = pool.is_some_and(|it| it.balancing.scheduler == Scheduler::SourceHash);
         let affinity = route.affinity.map(|it| Duration::from_secs(it.get().into()));
         let entry = shared::Frontend {
@@ -119,7 +125,10 @@ impl Frontends {
             is_retired: 0,
         };
         self.map.insert(key, entry, 0)?;
-        backends.retain(key, |id| direct.has(id))
+        for &number in &lingering {
+            backends.let_linger(Part { frontend: key, number })?;
+        }
+        backends.retain(key, |id| direct.has(id) || lingering.contains(&id))
     }
 
     fn remove(&mut self, frontend: Frontend, backends: &mut Backends) -> Result<()> {
@@ -144,4 +153,8 @@ impl Frontends {
             }
         })?)
     }
+}
+
+fn lock(backends: &Mutex<Backends>) -> MutexGuard<'_, Backends> {
+    backends.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -25,7 +25,7 @@ use super::object::{LINKS, Object, PROGRAMS, STAGES};
 use super::pins::Pins;
 use super::warn_once;
 use super::worker::Worker;
-use crate::plan::{Change, Frontend, Plan, Route};
+use crate::plan::{Change, DirectMember, Frontend, Plan, Route};
 
 static EMBEDDED: &[u8] = aya::include_bytes_aligned!("../../../../../ebpf/direct.o");
 
@@ -103,6 +103,10 @@ impl DirectForwarding {
         self.running.is_some()
     }
 
+    pub(super) fn is_ready(&self, frontend: &Frontend, member: &DirectMember) -> bool {
+        self.running.as_ref().is_some_and(|it| it.frontends.is_ready(frontend, member))
+    }
+
     fn start(&mut self, plan: &Plan) -> Result<()> {
         // aya shares a map between two objects only by its pin.
         let pins = self.pins.as_ref().context("it needs a bpffs at --ebpf-pin-root")?;
@@ -144,6 +148,14 @@ impl DirectForwarding {
             xdp::detach_all_but(pins, &[]);
             PINNED.iter().for_each(|name| drop(fs::remove_file(pins.path(name))));
         }
+    }
+}
+
+impl Drop for DirectForwarding {
+    /// Another mode may follow in this process.
+    fn drop(&mut self) {
+        self.running = None;
+        metrics::stop();
     }
 }
 

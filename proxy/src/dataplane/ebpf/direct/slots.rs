@@ -3,22 +3,24 @@
 
 use anyhow::Result;
 use aya::maps::MapError;
+use rustc_hash::FxHashSet;
 use shunt_maps::Endpoint;
 use shunt_maps::direct::{BackendId, CHUNK_SLOTS, CHUNKS, Chunk, Owners, Part, SLOTS, Slot};
 
 use crate::dataplane::ebpf::maps::Hash;
-use crate::plan::{Direct, Pool};
+use crate::plan::Direct;
 
 pub(super) struct Slots(pub Hash<Part, Chunk>);
 
 impl Slots {
+    /// Returns those of the `lingering` backends that some slot still remembers.
     pub(super) fn write(
         &mut self,
         frontend: Endpoint,
         direct: &Direct,
-        pool: Option<&Pool>,
-    ) -> Result<()> {
-        let table = direct.table(pool, SLOTS as usize);
+        lingering: &FxHashSet<BackendId>,
+    ) -> Result<FxHashSet<BackendId>> {
+        let (table, mut remembered) = (direct.table(SLOTS as usize), FxHashSet::default());
         for (owners, number) in table.chunks(CHUNK_SLOTS as usize).zip(0..) {
             let key = Part { frontend, number };
             let old = match self.0.get(&key, 0) {
@@ -27,13 +29,14 @@ impl Slots {
             };
             let mut new = old.unwrap_or([Slot([0; 4]); _]);
             for (Slot(slot), owner) in new.iter_mut().zip(owners) {
-                *slot = hand_over(*slot, *owner, |id| direct.has(id));
+                *slot = hand_over(*slot, *owner, |id| direct.has(id), lingering);
+                remembered.extend(slot.iter().copied().filter(|id| lingering.contains(id)));
             }
             if old != Some(new) {
                 self.0.insert(key, new, 0)?;
             }
         }
-        Ok(())
+        Ok(remembered)
     }
 
     pub(super) fn remove(&mut self, frontend: Endpoint) {
@@ -42,10 +45,17 @@ impl Slots {
     }
 }
 
-/// Puts `owner` first, and keeps the latest of the earlier owners that still exist.
-fn hand_over(old: Owners, owner: BackendId, exists: impl Fn(BackendId) -> bool) -> Owners {
+/// Puts `owner` first, and keeps the latest of the earlier owners. Those that only linger come
+/// last: their node may be gone, and would then pass no packet on.
+fn hand_over(
+    old: Owners,
+    owner: BackendId,
+    is_member: impl Fn(BackendId) -> bool,
+    lingering: &FxHashSet<BackendId>,
+) -> Owners {
     let mut new = [owner, 0, 0, 0];
-    let earlier = old.into_iter().filter(|id| *id != 0 && *id != owner && exists(*id));
+    let members = old.into_iter().filter(|id| *id != 0 && *id != owner && is_member(*id));
+    let earlier = members.chain(old.into_iter().filter(|id| lingering.contains(id)));
     new[1..].iter_mut().zip(earlier).for_each(|(place, id)| *place = id);
     new
 }
@@ -62,7 +72,10 @@ mod tests {
 
     #[test]
     fn a_slot_remembers_its_last_three_owners_that_still_exist() {
-        let after = |old, owner| hand_over(old, owner, |id| id != 9);
+        let lingering = FxHashSet::from_iter([8]);
+        let after = |old, owner| hand_over(old, owner, |id| id < 8, &lingering);
+        assert_eq!(after([8, 2, 0, 0], 1), [1, 2, 8, 0]);
+        assert_eq!(after([2, 3, 4, 8], 1), [1, 2, 3, 4]);
         assert_eq!(after([0; 4], 1), [1, 0, 0, 0]);
         assert_eq!(after([1, 2, 0, 0], 1), [1, 2, 0, 0]);
         assert_eq!(after([1, 2, 3, 4], 5), [5, 1, 2, 3]);

@@ -79,7 +79,10 @@ impl LinkFacts {
         });
         let [ingress, egress] = &self.attached;
         let is_veth = self.kind == Some(InfoKind::Veth);
+        let may_lead_to_pod =
+            is_veth || matches!(self.kind, Some(InfoKind::Netkit | InfoKind::Tun));
         let flags = [
+            (Link::MAY_LEAD_TO_POD, may_lead_to_pod),
             (Link::FROM, !bridge_matters && !ingress.others_after_ours),
             (Link::TO, !bridge_matters),
             (Link::PEER, is_veth && self.leaves_namespace && !self.has_queue && !egress.others),
