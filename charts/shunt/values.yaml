@@ -18,6 +18,7 @@ apiServer: ""
 
 # Fields of a KubeProxyConfiguration, such as `mode`. They are laid over kube-proxy's own.
 # shunt's own are under `shunt`, as in `shunt: {scheduler: least-connections, eject: true}`.
+# For direct forwarding: `{mode: ebpf, shunt: {forwarding: direct, ebpfXDPLinks: [eth0]}}`.
 config: {}
 
 # false: the config is part of the pod template, so a change rolls out node by node.

@@ -175,6 +175,10 @@ fn wrong_values_are_refused_by_name(lab: &Lab) -> Result<()> {
     refuses("apiServer=10.0.0.1:6443", "apiServer")?;
     refuses("apiServer=https://api,takeover=all", "takeover")?;
     refuses("apiServer=https://api,config.mode=userspace", "mode")?;
+    refuses("apiServer=https://api,config.shunt.forwarding=dsr", "forwarding")?;
+    let direct = "config.shunt.forwarding=direct,config.shunt.ebpfXDPLinks={eth0,eth1}";
+    let own = &config(&render(lab, &format!("apiServer=https://api,{direct}"))?)?["shunt"];
+    ensure!(own["forwarding"] == "direct" && own["ebpfXDPLinks"][1] == "eth1", "{own}");
     lab.put(&config_map("kube-proxy", json!({ "config": "kind: KubeProxyConfiguration\n[" })))?;
     refuses("apiServer=https://api", "cannot read kube-proxy's config")
 }

@@ -62,6 +62,10 @@ fn both_layers_work_on_other_kernels(lab: &Lab) -> Result<()> {
         lab.proxy.shortcuts(&mut lab.pod.tcp(web.cluster_ip()).open()?)?;
         lab.proxy.shortcuts(&mut lab.outside.udp(web.cluster_ip()).open()?)?;
     }
+    // The verifier judges the program of direct forwarding only when a Service asks for it.
+    let direct = lab.direct_service("direct").endpoints([&lab.a1]);
+    lab.apply(&direct)?;
+    lab.outside.tcp(direct.load_balancer()).reaches(&[&lab.a1])?.source_kept()?;
     let has_tcx = !lab.node_a.read("/proc/sys/kernel/osrelease")?.starts_with("6.1.");
     ensure!(
         lab.node_a.tcx_programs("wan0")?.len() == usize::from(has_tcx),

@@ -36,12 +36,12 @@ pub fn all() -> Vec<Scenario> {
     ]
 }
 
-fn raw_socket(host: &Host, family: Family, protocol: i32) -> Result<Socket> {
+pub fn raw_socket(host: &Host, family: Family, protocol: i32) -> Result<Socket> {
     let domain = family.pick(Domain::IPV4, Domain::IPV6);
     host.any_socket(domain, Type::RAW, protocol.into())
 }
 
-fn send_raw(host: &Host, packet: &[u8], destination: IpAddr) -> Result<()> {
+pub fn send_raw(host: &Host, packet: &[u8], destination: IpAddr) -> Result<()> {
     let socket = raw_socket(host, Family::of(destination), libc::IPPROTO_RAW)?;
     socket.send_to(packet, &SocketAddr::new(destination, 0).into())?;
     Ok(())
@@ -122,14 +122,19 @@ fn fragments_out_of_order_reach_one_backend(lab: &Lab) -> Result<()> {
     for target in web.frontends(&lab.node_a) {
         let probe = lab.outside.udp(target);
         for flow in [probe.open()?, probe.open_warm()?.0] {
-            is_answered_out_of_order(&lab.outside, &flow, target)?;
+            is_answered_in_fragments(&lab.outside, &flow, target, &[2, 0, 1])?;
         }
     }
     Ok(())
 }
 
-/// Sends one request over the UDP `flow` in three fragments, the last of them first.
-pub fn is_answered_out_of_order(client: &Host, flow: &Flow, target: SocketAddr) -> Result<()> {
+/// Sends one request over the UDP `flow` in three fragments, in this `order`.
+pub fn is_answered_in_fragments(
+    client: &Host,
+    flow: &Flow,
+    target: SocketAddr,
+    order: &[usize],
+) -> Result<()> {
     let request = format!("7 {}\n", ".".repeat(3000));
     let source = local_address(flow)?;
     let mut whole = Vec::new();
@@ -137,7 +142,7 @@ pub fn is_answered_out_of_order(client: &Host, flow: &Flow, target: SocketAddr) 
         .udp(source.port(), target.port())
         .write(&mut whole, request.as_bytes())?;
     let pieces = fragments(&whole, 1200, source.port())?;
-    for number in [2, 0, 1] {
+    for &number in order {
         send_raw(client, &pieces[number], target.ip())?;
     }
     let mut reply = [0; 200];

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use crate::network::{EXTERNAL_IPS, LOAD_BALANCER_IPS, wide_range};
-use crate::{Host, Lab, Probe, Protocol, Proxy, Service, Source, eventually};
+use crate::network::{EXTERNAL_IPS, LOAD_BALANCER_IPS, Role, wide_range};
+use crate::{Addresses, Host, Lab, Probe, Protocol, Proxy, Service, Source, eventually};
 
 /// The gateway routes load balancer and external addresses to one node, as a BGP router does.
 pub struct Edge<'a> {
@@ -15,7 +15,27 @@ pub struct Edge<'a> {
     pub client: Host,
 }
 
+/// The proxy of `node-c`, which has no pods. [`Lab::sync`] does not wait for it.
+pub struct ThirdNode(pub Proxy);
+
+impl Drop for ThirdNode {
+    fn drop(&mut self) {
+        self.0.discard();
+    }
+}
+
 impl Lab {
+    pub fn add_third_node(&self) -> Result<ThirdNode> {
+        let node = Host::new("node-c", Addresses::twins([192, 168, 3, 10]), Role::Node)?;
+        node.set_sysctl("net/ipv4/ip_forward", "1")?;
+        node.set_sysctl("net/ipv6/conf/all/forwarding", "1")?;
+        self.attach(&node, &self.gateway, "to-node-c")?;
+        self.put(&self.node_object(&node))?;
+        let third = ThirdNode(self.proxy.for_node(&node)?);
+        third.0.start(self.launch())?;
+        Ok(third)
+    }
+
     pub fn edge(&self, receiving_node: &Host) -> Result<Edge<'_>> {
         let client = self.add_host("client", [198, 51, 100, 10], None)?;
         self.attach(&client, &self.gateway, "to-client")?;

@@ -28,7 +28,7 @@ pub use cluster::{
 };
 pub use conntrack::Tracked;
 pub use container::{Pod, Volume};
-pub use direct::Edge;
+pub use direct::{Edge, ThirdNode};
 pub use family::{Addresses, Family};
 pub use inspect::Usage;
 pub use lab::{Lab, Setup};

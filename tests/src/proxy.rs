@@ -131,6 +131,11 @@ impl Proxy {
         Ok(Proxy { node: node.clone(), folder, lab_flags, running: Mutex::default(), log_start: 0 })
     }
 
+    /// One with the same flags, for another node of the lab.
+    pub(crate) fn for_node(&self, node: &Host) -> Result<Proxy> {
+        Proxy::new(node, self.folder.parent().context("no lab folder")?, &self.lab_flags)
+    }
+
     pub fn node(&self) -> &Host {
         &self.node
     }

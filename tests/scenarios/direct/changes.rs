@@ -1,38 +1,47 @@
-//! Open connections, while the router, the backends, the proxies and the annotation change.
+//! Connections, while the router, the backends and the proxies change.
+
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use shunt_lab::{Lab, Mode, Scenario, eventually, scenario};
+use shunt_lab::{Lab, Load, Scenario, patience, scenario, within};
 
 use super::Held;
 
 pub fn all() -> Vec<Scenario> {
     vec![
-        scenario!(connections_outlive_their_receiving_node),
+        scenario!(connections_outlive_a_receiving_node_that_joined_late),
         scenario!(connections_outlive_changes_of_backends_and_restarts),
         scenario!(affinity_holds_across_nodes_and_new_backends),
-        scenario!(turning_it_on_and_off_keeps_connections),
-        scenario!(a_backend_on_a_node_that_is_not_ready_is_reached_by_nat),
+        scenario!(no_new_connection_fails_during_a_rolling_update).costly(),
+        scenario!(without_shunt_new_connections_return_to_nat).costly(),
     ]
 }
 
-fn connections_outlive_their_receiving_node(lab: &Lab) -> Result<()> {
-    let edge = lab.edge(&lab.node_b)?;
-    let web = lab.direct_service("web").endpoints([&lab.a1, &lab.b1]);
-    let far = lab.direct_service("far").endpoints([&lab.a1, &lab.a2]);
-    lab.apply(&[&web, &far])?;
+/// The third node has never seen the slots' earlier owner, so the new owners' node must know it.
+fn connections_outlive_a_receiving_node_that_joined_late(lab: &Lab) -> Result<()> {
+    let edge = lab.edge(&lab.node_a)?;
+    let web = lab.direct_service("web");
+    let probes = edge.probes(web.load_balancer());
+    lab.apply(&web.endpoints([&lab.b1]))?;
     lab.proxy.await_direct(2)?;
-    lab.proxy_b.await_direct(6)?;
-    let mut held = Held::open(&edge.probes(web.load_balancer()), 10)?;
-    let mut survivors = Held::open(&edge.probes(far.load_balancer()), 10)?;
-    for node in [&lab.node_a, &lab.node_b] {
+    let mut held = Held::open(&probes, 30)?;
+    lab.apply(&web.endpoints([&lab.a1, &lab.a2, &lab.b1]))?;
+    lab.proxy_b.await_direct(4)?;
+
+    let third = lab.add_third_node()?;
+    third.0.await_direct(6)?;
+    edge.route_to(third.0.node())?;
+    held.go_on()?;
+    ensure!(lab.proxy.direct_packets("second_chance")? > 0, "no packet was passed on");
+    held.0.append(&mut Held::open(&probes, 30)?.0);
+
+    third.0.kill()?;
+    third.0.node().configure("link set eth0 down")?;
+    [&lab.node_b, &lab.node_a].into_iter().try_for_each(|node| {
         edge.route_to(node)?;
-        held.go_on()?;
-    }
-    lab.proxy_b.kill()?;
-    lab.node_b.configure("link set eth0 down")?;
-    edge.route_to(&lab.node_a)?;
-    survivors.go_on()
+        held.go_on()
+    })
 }
 
 /// Each step moves half of the slots or more to the other node. With 30 connections of each
@@ -54,7 +63,6 @@ fn connections_outlive_changes_of_backends_and_restarts(lab: &Lab) -> Result<()>
     lab.apply(&web.endpoints([&lab.a1, &lab.a2, &lab.b1]))?;
     lab.proxy_b.await_direct(4)?;
     on_each_node(&mut held)?;
-    ensure!(lab.proxy.direct_packets("second_chance")? > 0, "no packet was passed on");
     held.0.append(&mut Held::open(&probes, 30)?.0);
 
     let draining = [&lab.a1, &lab.a2, &lab.b1].map(|pod| pod.endpoint().terminating());
@@ -77,11 +85,16 @@ fn connections_outlive_changes_of_backends_and_restarts(lab: &Lab) -> Result<()>
     lab.proxy.await_direct(4)?;
     on_each_node(&mut held)?;
 
-    // A UDP flow leaves a backend that has gone.
-    let mut flow = probes[1].open()?;
+    // b2 leaves the slice and runs on. As with NAT, it keeps TCP connections and loses UDP flows.
+    let (mut held, mut flow) = (Held::open(&probes[..1], 10)?, probes[1].open()?);
     flow.ask()?;
-    lab.apply(&web.endpoints([&lab.b1]))?;
-    flow.moves_to(&lab.b1).map(drop)
+    lab.apply(&web.endpoints([&lab.a1]))?;
+    lab.proxy_b.await_direct(2)?;
+    on_each_node(&mut held)?;
+    flow.moves_to(&lab.a1)?;
+    lab.restart(lab.launch())?;
+    on_each_node(&mut held)?;
+    probes[0].reaches(&[&lab.a1])?.source_kept().map(drop)
 }
 
 fn affinity_holds_across_nodes_and_new_backends(lab: &Lab) -> Result<()> {
@@ -111,58 +124,48 @@ fn affinity_holds_across_nodes_and_new_backends(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-fn turning_it_on_and_off_keeps_connections(lab: &Lab) -> Result<()> {
+fn no_new_connection_fails_during_a_rolling_update(lab: &Lab) -> Result<()> {
     let edge = lab.edge(&lab.node_a)?;
-    let on = lab.direct_service("web").endpoints([&lab.a1, &lab.b1, &lab.b2]);
-    let off = on.annotation("shunt/forwarding", "nat");
-    let probes = edge.probes(on.load_balancer());
-    lab.apply(&off)?;
-    let mut from_nat = Held::open(&probes, 10)?;
-
-    lab.apply(&on)?;
-    lab.proxy.await_direct(4)?;
-    from_nat.go_on()?;
-    probes[0].reaches(&[&lab.a1, &lab.b1, &lab.b2])?.source_kept()?;
-    let mut direct = Held::open(&probes[..1], 10)?;
-
-    lab.apply(&off)?;
-    from_nat.go_on()?;
-    direct.go_on()?;
-    for probe in &probes {
-        probe.reaches(&[&lab.a1, &lab.b1, &lab.b2])?.masqueraded_by(&lab.node_a)?;
+    let (web, pods) = (lab.direct_service("web"), [&lab.b1, &lab.a1, &lab.b2, &lab.a2, &lab.b1]);
+    lab.apply(&web.endpoints([pods[0]]))?;
+    let servers = pods.iter().map(|pod| pod.name().to_owned()).collect();
+    let load = Load { servers, held: 0, pause: Duration::from_millis(3) };
+    let probes = edge.probes(web.load_balancer());
+    let traffic: Vec<_> = probes[..1].iter().map(|it| it.keep_up(load.clone())).try_collect()?;
+    for ((old, new), proxy) in
+        pods.into_iter().tuple_windows().zip([&lab.proxy, &lab.proxy_b].into_iter().cycle())
+    {
+        lab.apply(&web.endpoints([old, new]))?;
+        lab.apply(&web.endpoints([old.endpoint().terminating(), new.endpoint()]))?;
+        proxy.stop()?;
+        proxy.start(lab.launch())?;
+        lab.apply(&web.endpoints([new]))?;
+        traffic.iter().try_for_each(|it| it.let_run(5))?;
     }
-
-    lab.delete(&off)?;
-    let pins = lab.node_a.inspect("ls -R /sys/fs/bpf/shunt")?;
-    ensure!(!pins.contains("direct_"), "with no direct Service, the node keeps {pins}");
-    Ok(())
+    ensure!(lab.proxy.direct_packets("tc")? > 0, "nothing was wrapped");
+    traffic.into_iter().try_for_each(|it| it.finish()?.flawless().map(drop))
 }
 
-fn a_backend_on_a_node_that_is_not_ready_is_reached_by_nat(lab: &Lab) -> Result<()> {
+/// First the backend's node stops answering probes, and then the receiving node stands aside.
+fn without_shunt_new_connections_return_to_nat(lab: &Lab) -> Result<()> {
     let edge = lab.edge(&lab.node_a)?;
     let web = lab.direct_service("web").endpoints([&lab.b1]);
-    let probes = edge.probes(web.load_balancer());
-    let start_b = |mode| {
-        lab.proxy_b.stop()?;
-        lab.proxy_b.start(&lab.launch().mode(mode))?;
-        lab.sync()
-    };
-    start_b(Mode::Nftables)?;
+    let [tcp, udp] = edge.probes(web.load_balancer());
     lab.apply(&web)?;
-    lab.proxy.await_direct(0)?;
-    for probe in &probes {
+    lab.proxy.await_direct(2)?;
+    let mut held = Held::open(std::slice::from_ref(&tcp), 4)?;
+
+    lab.proxy_b.kill()?;
+    within(2 * patience(), || lab.proxy.await_direct(0))?;
+    for probe in [&tcp, &udp] {
         probe.reaches(&[&lab.b1])?.masqueraded_by(&lab.node_a)?;
     }
-    ensure!(lab.proxy.direct_packets("not_ready")? >= 16, "the reason is not counted");
-    let mut held = Held::open(&probes, 2)?;
-
-    start_b(Mode::Ebpf)?;
-    lab.proxy.await_direct(2)?;
     held.go_on()?;
-    probes.iter().try_for_each(|it| it.reaches(&[&lab.b1])?.source_kept().map(drop))?;
 
-    // Another mode on the receiving node removes its programs.
-    lab.restart(&lab.launch().mode(Mode::Nftables))?;
-    eventually(|| probes[0].reaches(&[&lab.b1])?.masqueraded_by(&lab.node_a).map(drop))?;
+    lab.proxy_b.start(lab.launch())?;
+    lab.proxy.await_direct(2)?;
+    lab.proxy.kill()?;
+    tcp.reaches(&[&lab.b1])?.source_kept()?;
+    within(2 * patience(), || tcp.reaches(&[&lab.b1])?.masqueraded_by(&lab.node_a).map(drop))?;
     held.go_on()
 }

@@ -1,104 +1,24 @@
-//! Who gets a connection, on each kind of pod network.
-
-use std::net::SocketAddr;
+//! Who gets a connection, and by which path.
 
 use anyhow::{Result, ensure};
-use itertools::Itertools;
-use shunt_lab::guest::GuestKernel;
-use shunt_lab::{Edge, Lab, Mode, Network, Protocol, Scenario, Service, eventually, scenario};
+use shunt_lab::{Family, Lab, Mode, Network, Outcome, Protocol, Scenario, eventually, scenario};
+
+use crate::commands::shunt;
 
 pub fn all() -> Vec<Scenario> {
     vec![
-        scenario!(works_on_a_routed_network),
-        scenario!(works_on_a_bridged_network),
-        scenario!(works_on_a_vxlan_network),
-        scenario!(works_on_older_kernels).on_kernels(&GuestKernel::ALL).costly(),
         scenario!(only_outside_clients_of_outer_addresses_go_direct),
-        scenario!(source_ranges_splits_and_network_policy_hold),
-        scenario!(a_flood_of_new_flows_leaves_the_receiving_node_no_state),
+        scenario!(source_ranges_splits_metrics_and_network_policy_hold),
+        scenario!(what_cannot_go_direct_takes_the_nat_path_for_a_named_reason),
+        scenario!(ejection_moves_no_direct_connection).costly(),
         scenario!(the_flag_is_the_default_and_the_annotation_overrides_it)
-            .flags(&["--forwarding=direct"]),
+            .flags(&["--forwarding=direct"])
+            .costly(),
     ]
 }
 
 pub fn in_other_modes() -> Scenario {
     scenario!(other_modes_warn_and_use_nat).modes(&[Mode::Nftables, Mode::Iptables, Mode::Ipvs])
-}
-
-fn works_on_a_routed_network(lab: &Lab) -> Result<()> {
-    works(lab)
-}
-
-fn works_on_a_bridged_network(lab: &Lab) -> Result<()> {
-    lab.bridge_pods(lab.family)?;
-    works(lab)
-}
-
-fn works_on_a_vxlan_network(lab: &Lab) -> Result<()> {
-    lab.tunnel_between_nodes(lab.family)?;
-    works(lab)
-}
-
-fn works_on_older_kernels(lab: &Lab) -> Result<()> {
-    lab.restart(&lab.launch().flags(["--ebpf-xdp-links=wan0"]))?;
-    works(lab)?;
-    ensure!(lab.proxy.metric("shunt_direct_xdp_links")? == 1.0, "XDP is not attached");
-    Ok(())
-}
-
-/// `node_b` receives. Both nodes filter strictly by the reverse path.
-fn works(lab: &Lab) -> Result<()> {
-    let edge = lab.edge(&lab.node_b)?;
-    for node in [&lab.node_a, &lab.node_b] {
-        node.set_sysctl("net/ipv4/conf/all/rp_filter", "1")?;
-        node.filter("prerouting", "meta l4proto { tcp, udp } fib saddr . iif oif missing drop")?;
-    }
-    let remote = lab.direct_service("remote").endpoints([&lab.a1]);
-    let mixed = lab.direct_service("mixed").endpoints([&lab.a1, &lab.a2, &lab.b1]);
-    lab.apply(&[&remote, &mixed])?;
-    lab.proxy_b.await_direct(6)?;
-    for probe in edge.probes(mixed.load_balancer()) {
-        let answers = probe.reaches(&[&lab.a1, &lab.a2, &lab.b1])?;
-        answers.source_kept()?.on_port(Network::SERVER_PORT)?;
-    }
-
-    // With offload a veth neither finishes a checksum nor checks it. Without, it must split and
-    // finish what the programs wrote, and the receiver checks that.
-    carries_every_size(lab, &edge, &remote)?;
-    let on_the_way = [(&lab.node_b, "eth0"), (&lab.node_a, "pod-a1"), (&lab.gateway, "to-client")];
-    for links in [&on_the_way[..], &[(&edge.client, "eth0"), (&lab.a1, "eth0")]] {
-        for (host, link) in links {
-            host.run(&format!("ethtool --offload {link} tx off"))?;
-        }
-        carries_every_size(lab, &edge, &remote)?;
-    }
-    for (host, counter) in itertools::iproduct!(
-        [&edge.client, &lab.a1],
-        ["Tcp", "Udp", "Udp6", "Icmp", "Icmp6"].map(|it| format!("{it}InCsumErrors"))
-    ) {
-        ensure!(host.counter(&counter)? == 0, "{} counts {counter}", host.name());
-    }
-    tracks_nothing_for(lab, remote.load_balancer())
-}
-
-/// The client starts out with an MTU of 1,500, for which the wrapping has no room.
-fn carries_every_size(lab: &Lab, edge: &Edge, service: &Service) -> Result<()> {
-    edge.client.run(&format!("ip -{} route flush cache", lab.family.pick(4, 6)))?;
-    let (told, [tcp, udp]) =
-        (lab.proxy_b.direct_packets("too_big")?, edge.probes(service.load_balancer()));
-    tcp.open()?.transfer(300_000, 300_000)?;
-    ensure!(lab.proxy_b.direct_packets("too_big")? > told, "the client was told no MTU");
-    let mut flow = udp.open()?;
-    [0, 1, 1001].into_iter().try_for_each(|size| flow.transfer(size, 5 * size).map(drop))
-}
-
-fn tracks_nothing_for(lab: &Lab, frontend: SocketAddr) -> Result<()> {
-    for protocol in Protocol::TCP_AND_UDP {
-        let tracked = lab.node_b.tracked(lab.family, protocol)?;
-        let tracked = tracked.iter().filter(|it| it.target == frontend).collect_vec();
-        ensure!(tracked.is_empty(), "the receiving node tracks {tracked:?}");
-    }
-    Ok(())
 }
 
 fn only_outside_clients_of_outer_addresses_go_direct(lab: &Lab) -> Result<()> {
@@ -118,10 +38,21 @@ fn only_outside_clients_of_outer_addresses_go_direct(lab: &Lab) -> Result<()> {
     for probe in edge.probes(web.external_ip()) {
         probe.reaches(&[&lab.b1])?.source_kept()?;
     }
+
+    let on_node = lab.direct_service("host-network").endpoints([&lab.node_b]);
+    let hashed = lab.direct_service("hashed").annotation("shunt/scheduler", "source-hash");
+    lab.apply(&[&on_node, &hashed.endpoints([&lab.b1, &lab.b2])])?;
+    lab.proxy.await_direct(10)?;
+    for probe in edge.probes(on_node.load_balancer()) {
+        probe.reaches(&[&lab.node_b])?.source_kept()?;
+    }
+    for probe in edge.probes(hashed.load_balancer()) {
+        probe.sticks_to_one_of(&[&lab.b1, &lab.b2])?;
+    }
     Ok(())
 }
 
-fn source_ranges_splits_and_network_policy_hold(lab: &Lab) -> Result<()> {
+fn source_ranges_splits_metrics_and_network_policy_hold(lab: &Lab) -> Result<()> {
     let edge = lab.edge(&lab.node_a)?;
     let client = ipnet::IpNet::from(edge.client.ip(lab.family));
     let [stable, canary] = [("stable", &lab.b1), ("canary", &lab.b2)]
@@ -133,6 +64,12 @@ fn source_ranges_splits_and_network_policy_hold(lab: &Lab) -> Result<()> {
     let answers = edge.client.udp(web.load_balancer()).sample(400)?;
     let to_canary = answers.source_kept()?.by(&lab.b2).all.len();
     ensure!((30..=130).contains(&to_canary), "the canary got {to_canary} of 400");
+    eventually(|| {
+        let count = |name| lab.proxy_b.metric(&format!(r#"shunt_service_{name}{{service="web"}}"#));
+        let counts = [count("connections_total")?, count("packets_total")?];
+        ensure!(counts == [400.0, 800.0], "the backends' node counts {counts:?}");
+        Ok(())
+    })?;
     for probe in lab.probes(&[&lab.outside], &[web.load_balancer()]) {
         probe.is_dropped()?;
     }
@@ -146,29 +83,68 @@ fn source_ranges_splits_and_network_policy_hold(lab: &Lab) -> Result<()> {
     edge.probes(web.load_balancer()).iter().try_for_each(|probe| probe.is_dropped())
 }
 
-fn a_flood_of_new_flows_leaves_the_receiving_node_no_state(lab: &Lab) -> Result<()> {
-    const FLOWS: u16 = 5000;
-    let edge = lab.edge(&lab.node_b)?;
-    let (web, other) = (lab.direct_service("web"), lab.service("other").type_load_balancer());
-    lab.apply(&[&web.endpoints([&lab.a1]), &other.endpoints([&lab.a1])])?;
-    lab.proxy_b.await_direct(2)?;
-    // The backend's node shares the machine's conntrack limit, so it keeps nothing either.
-    lab.node_a.filter("forward", "udp dport 8080 ct state new limit rate over 10/second drop")?;
-    let entries = || {
-        Ok::<u32, anyhow::Error>(lab.node_b.sysctl("net/netfilter/nf_conntrack_count")?.parse()?)
+fn what_cannot_go_direct_takes_the_nat_path_for_a_named_reason(lab: &Lab) -> Result<()> {
+    let (edge, node, backend) = (lab.edge(&lab.node_a)?, &lab.node_a, lab.b1.ip(lab.family));
+    let web = lab.direct_service("web").endpoints([&lab.b1]);
+    let [tcp, udp] = edge.probes(web.load_balancer());
+    let counted = |reason| {
+        ensure!(lab.proxy.direct_packets(reason)? > 0, "no packet is counted under {reason}");
+        Ok(())
     };
-    let (before, probe) = (entries()?, edge.client.udp(web.load_balancer()));
-    for port in 40_000..40_000 + FLOWS {
-        probe.source_port(port).open()?.socket().send(b"0\n")?;
+    lab.gateway.filter("forward", "udp dport 7368 drop")?;
+    lab.apply(&web)?;
+    for probe in [&tcp, &udp] {
+        probe.reaches(&[&lab.b1])?.masqueraded_by(node)?;
     }
+    counted("not_ready").and(counted("began_on_nat"))?;
+    lab.gateway.add_rules("delete table inet lab")?;
+    lab.proxy.await_direct(2)?;
+
+    let via = Network::router_of(node).of(lab.family);
+    match lab.family {
+        Family::V4 => edge.client.set_sysctl("net/ipv4/ip_no_pmtu_disc", "1")?,
+        Family::V6 => node.configure(&format!("route add {backend} via {via} mtu lock 1300"))?,
+    }
+    tcp.reaches(&[&lab.b1])?.masqueraded_by(node)?;
+    counted("may_not_fit")?;
+
+    node.configure(&format!("route replace blackhole {backend}"))?;
+    udp.is_dropped()?;
+    counted("no_route")?;
+
+    node.configure(&format!("route del blackhole {backend}"))?;
+    edge.client.set_sysctl("net/ipv4/ip_no_pmtu_disc", "0")?;
+    lab.proxy.stop()?;
+    lab.wipe_fast_path()?;
+    lab.restart(&lab.launch().flags(["--ebpf-pin-root=/run"]))?;
+    lab.proxy.logged(&["direct frontends take the NAT path", "bpffs"])?;
+    tcp.reaches(&[&lab.b1])?.masqueraded_by(node).map(drop)
+}
+
+/// Each node ejects by itself, so a table that followed ejections would differ from node to node.
+fn ejection_moves_no_direct_connection(lab: &Lab) -> Result<()> {
+    const PORT: u16 = 9100;
+    let edge = lab.edge(&lab.node_a)?;
+    let web = lab.direct_service("web").ports(&[(Protocol::Tcp, 80, PORT)]);
+    let web = web.annotation("shunt/eject", "true").endpoints([&lab.a1, &lab.a2]);
+    let servers = [lab.a1.listen(Protocol::Tcp, PORT)?, lab.a2.listen(Protocol::Tcp, PORT)?];
+    lab.apply(&web)?;
+    let probe = edge.client.tcp(web.load_balancer());
+    probe.reaches(&[&lab.a1, &lab.a2])?;
+
+    servers[0].silence()?;
     eventually(|| {
-        let wrapped = lab.proxy_b.direct_packets("tc")?;
-        ensure!(wrapped >= FLOWS.into(), "only {wrapped} packets were wrapped");
+        let outcome = probe.attempt(std::time::Duration::from_millis(900))?;
+        ensure!(outcome == Outcome::Dropped && lab.proxy.log().contains("ejected"), "none is out");
         Ok(())
     })?;
-    let after = entries()?;
-    ensure!(after < before + 100, "conntrack grew from {before} to {after}");
-    edge.client.tcp(other.load_balancer()).reaches(&[&lab.a1]).map(drop)
+    let redirected = lab.proxy.metric("shunt_redirected_connections_total")?;
+    ensure!(redirected == 0.0, "{redirected} connections were redirected in vain");
+    servers[0].resume()?;
+    probe.reaches(&[&lab.a1, &lab.a2])?.source_kept()?;
+    let explained = shunt(lab, &format!("explain {} -o json", web.load_balancer()))?.json()?;
+    ensure!(explained["backends"].as_array().map(Vec::len) == Some(2), "{explained}");
+    Ok(())
 }
 
 fn the_flag_is_the_default_and_the_annotation_overrides_it(lab: &Lab) -> Result<()> {

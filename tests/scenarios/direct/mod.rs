@@ -2,17 +2,31 @@
 
 mod changes;
 mod delivery;
+mod flood;
 mod guards;
+mod networks;
 mod packets;
+mod switching;
 mod xdp;
 
 use anyhow::{Result, ensure};
-use shunt_lab::{Answer, Flow, Mode, Probe, Scenario};
+use shunt_lab::{Answer, Flow, Lab, Mode, Probe, Scenario, Service};
 
 pub fn all() -> Vec<Scenario> {
-    let all = [changes::all(), delivery::all(), guards::all(), packets::all(), xdp::all()].concat();
-    let all = all.into_iter().map(|it| it.modes(&[Mode::Ebpf]).on_both_nodes());
+    let started = [changes::all(), delivery::all(), flood::all(), switching::all(), xdp::all()];
+    let started = started.concat().into_iter().map(Scenario::on_both_nodes);
+    let unstarted = [networks::all(), switching::from_the_last_release()].concat();
+    let all = started.chain(unstarted.into_iter().map(Scenario::unstarted));
+    let all = all.map(|it| it.modes(&[Mode::Ebpf]));
     all.chain([delivery::in_other_modes()]).map(Scenario::shunt_only).collect()
+}
+
+/// Applies `service`, and waits until `node_b` has that many more `pairs` ready.
+fn add(lab: &Lab, service: &Service, pairs: usize) -> Result<()> {
+    // The series begins with the first direct Service.
+    let before = lab.proxy_b.metric(r#"shunt_direct_backends{state="ready"}"#).unwrap_or(0.0);
+    lab.apply(service)?;
+    lab.proxy_b.await_direct(before as usize + pairs)
 }
 
 /// Open connections, with the first answer that each got.

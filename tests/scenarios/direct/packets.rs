@@ -1,80 +1,100 @@
-//! ICMP errors, narrow links and fragments.
+//! Checks for `networks.rs`: sizes, checksums, fragments and narrow links.
+
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use shunt_lab::{Lab, Network, Outcome, Scenario, eventually, patience, scenario};
+use itertools::{Itertools, iproduct};
+use shunt_lab::{Edge, Flow, Host, Lab, Network, Service, eventually};
 
-use super::Held;
+use super::networks::Pods;
+use crate::packets::is_answered_in_fragments;
 
-pub fn all() -> Vec<Scenario> {
-    vec![
-        scenario!(path_mtu_discovery_and_icmp_errors_work_both_ways),
-        scenario!(a_flow_with_fragments_takes_the_nat_path),
-        scenario!(routes_and_neighbours_are_followed),
-    ]
-}
-
-fn path_mtu_discovery_and_icmp_errors_work_both_ways(lab: &Lab) -> Result<()> {
-    let edge = lab.edge(&lab.node_a)?;
-    let (pods, node) = (Network::pod_cidr(&lab.node_b, lab.family), lab.node_b.ip(lab.family));
-    // The gateway reports the first to the receiving node, and the second to the frontend.
-    lab.gateway.configure(&format!(
-        "route change {pods} via {node} mtu lock 1400\nroute add {} dev to-client mtu lock 1300",
-        edge.client.ip(lab.family)
-    ))?;
-    let web = lab.direct_service("web").endpoints([&lab.b1]);
-    lab.apply(&web)?;
-    lab.proxy.await_direct(2)?;
-    let [tcp, udp] = edge.probes(web.load_balancer());
-    let mut flow = tcp.open()?;
-    // Down first, while the client still announces a segment size that is too large.
-    flow.transfer(0, 200_000)?;
-    let answer = flow.transfer(200_000, 0)?;
-    ensure!(answer.source.ip() == edge.client.ip(lab.family), "it took the NAT path");
-
-    let mut flow = udp.open()?;
-    flow.ask()?;
-    lab.b1.stop_serving();
-    let outcome = flow.exchange(0, 0, patience());
-    ensure!(outcome == Outcome::Refused, "with no server: {outcome}");
+/// With offload a veth neither finishes a checksum nor checks it. Without, it must split and
+/// finish what the programs wrote, and the receiver checks that.
+pub fn every_size_is_carried(lab: &Lab, edge: &Edge, service: &Service) -> Result<()> {
+    let on_the_way = [(&lab.node_b, "eth0"), (&lab.node_a, "pod-a1"), (&lab.gateway, "to-client")];
+    let at_the_ends = [(&edge.client, "eth0"), (&lab.a1, "eth0")];
+    let [tcp, udp] = edge.probes(service.load_balancer());
+    // 1,500 bytes, less the wrapping, the client's headers and the frame of a request.
+    let largest = 1500 - lab.family.pick(56 + 28, 76 + 48) - "5000 \n".len();
+    for links in [&[][..], &on_the_way, &at_the_ends] {
+        for (host, link) in links {
+            host.run(&format!("ethtool --offload {link} tx off"))?;
+        }
+        // The client starts out with an MTU of 1,500, for which the wrapping has no room.
+        forget_path_mtus(lab, &edge.client)?;
+        is_told_too_big(lab, || tcp.open()?.transfer(300_000, 300_000).map(drop))?;
+        let mut flow = udp.open()?;
+        for (up, down) in [(0, 0), (1, 1), (1001, 1001), (largest, 5000)] {
+            is_direct(lab, edge, flow.transfer(up, down)?.source.ip())?;
+        }
+    }
+    let counters = ["Tcp", "Udp", "Udp6", "Icmp", "Icmp6"].map(|it| format!("{it}InCsumErrors"));
+    for (host, counter) in iproduct!([&edge.client, &lab.a1], counters) {
+        ensure!(host.counter(&counter)? == 0, "{} counts {counter}", host.name());
+    }
     Ok(())
 }
 
-fn a_flow_with_fragments_takes_the_nat_path(lab: &Lab) -> Result<()> {
-    let edge = lab.edge(&lab.node_a)?;
-    let web = lab.direct_service("web").endpoints([&lab.b1, &lab.b2]);
-    lab.apply(&web)?;
-    lab.proxy.await_direct(4)?;
-    let probe = edge.client.udp(web.load_balancer());
-    let mut flow = probe.open()?;
-    let whole = flow.transfer(0, 5000)?;
-    ensure!(whole.source.ip() == edge.client.ip(lab.family), "it began on the NAT path");
-    let fragmented = flow.transfer(5000, 5000)?;
-    ensure!(fragmented.source.ip() == lab.node_a.ip(lab.family), "{fragmented:?}");
-    ensure!(flow.ask()? == fragmented, "the flow left the NAT path again");
-    ensure!(lab.proxy.direct_packets("fragment")? == 1, "the reason is not counted");
-    crate::packets::is_answered_out_of_order(&edge.client, &probe.open()?, web.load_balancer())
+pub fn fragments_in_any_order_take_the_nat_path(
+    lab: &Lab,
+    edge: &Edge,
+    service: &Service,
+) -> Result<()> {
+    let target = service.load_balancer();
+    for (order, was_direct) in iproduct!((0..3).permutations(3), [false, true]) {
+        let mut flow = edge.client.udp(target).open()?;
+        if was_direct {
+            is_direct(lab, edge, flow.ask()?.source.ip())?;
+        }
+        is_answered_in_fragments(&edge.client, &flow, target, &order)?;
+        let [whole, fragmented] = [flow.ask()?, flow.transfer(5000, 5000)?];
+        ensure!(whole == fragmented, "{flow} gets both {whole:?} and {fragmented:?}");
+    }
+    ensure!(lab.proxy_b.direct_packets("fragment")? >= 6, "the reason is not counted");
+    Ok(())
 }
 
-fn routes_and_neighbours_are_followed(lab: &Lab) -> Result<()> {
-    let (edge, family) = (lab.edge(&lab.node_a)?, lab.family);
-    let web = lab.direct_service("web").endpoints([&lab.b1]);
-    lab.apply(&web)?;
-    lab.proxy.await_direct(2)?;
-    let mut held = Held::open(&edge.probes(web.load_balancer()), 1)?;
-    lab.gateway.configure("link set to-node-a address 02:00:00:00:0a:01")?;
-    lab.node_a.configure("neighbour flush dev eth0")?;
-    held.go_on()?;
-
-    lab.link((&lab.node_a, "side0"), (&lab.node_b, "side0"))?;
-    for (node, number) in [(&lab.node_a, 1), (&lab.node_b, 2)] {
-        let (address, no_dad) =
-            (shunt_lab::subnet([172, 20, 0, number], family), shunt_lab::no_dad(family));
-        node.configure(&format!("address add {address} dev side0 {no_dad}"))?;
+/// One between the nodes, and one toward the client, whose ICMP errors go to the frontend.
+pub fn narrow_links_are_discovered(lab: &Lab, edge: &Edge, pods: Pods) -> Result<()> {
+    let (range, node) = (Network::pod_cidr(&lab.node_a, lab.family), lab.node_a.ip(lab.family));
+    match pods {
+        Pods::Vxlan => lab.node_b.configure("link set vxlan0 mtu 1400")?,
+        _ => lab.gateway.configure(&format!("route change {range} via {node} mtu lock 1400"))?,
     }
-    let via = shunt_lab::subnet([172, 20, 0, 2], family).addr();
-    lab.node_a.configure(&format!("route add {} via {via}", lab.b1.ip(family)))?;
-    lab.gateway.configure(&format!("route add blackhole {}", lab.b1.ip(family)))?;
-    // The new link gets its programs a moment after it appears.
-    eventually(|| edge.client.udp(web.load_balancer()).outcome()?.answer())?;
-    held.go_on()
+    let client = edge.client.ip(lab.family);
+    lab.gateway.configure(&format!("route add {client} dev to-client mtu lock 1300"))?;
+    // A new frontend is probed at once, and so the receiving node learns the first MTU.
+    let narrow = lab.direct_service("narrow").endpoints([&lab.a2]);
+    super::add(lab, &narrow, 2)?;
+    let [tcp, udp] = edge.probes(narrow.load_balancer());
+
+    forget_path_mtus(lab, &edge.client)?;
+    is_direct(lab, edge, tcp.open()?.transfer(0, 200_000)?.source.ip())?;
+    forget_path_mtus(lab, &lab.a2)?;
+    is_told_too_big(lab, || tcp.open()?.transfer(200_000, 0).map(drop))?;
+
+    // The datagram that meets the narrow link is lost, as on any path.
+    let retried = |flow: &mut Flow, up, down| {
+        eventually(|| flow.exchange(up, down, Duration::from_millis(50)).answer())
+    };
+    forget_path_mtus(lab, &edge.client)?;
+    is_direct(lab, edge, retried(&mut udp.open()?, 0, 1350)?.source.ip())?;
+    is_told_too_big(lab, || retried(&mut udp.open()?, 1350, 0).map(drop))
+}
+
+fn forget_path_mtus(lab: &Lab, host: &Host) -> Result<()> {
+    host.run(&format!("ip -{} route flush cache", lab.family.pick(4, 6))).map(drop)
+}
+
+fn is_told_too_big(lab: &Lab, transfer: impl FnOnce() -> Result<()>) -> Result<()> {
+    let before = lab.proxy_b.direct_packets("too_big")?;
+    transfer()?;
+    ensure!(lab.proxy_b.direct_packets("too_big")? > before, "the client was told no MTU");
+    Ok(())
+}
+
+fn is_direct(lab: &Lab, edge: &Edge, seen: std::net::IpAddr) -> Result<()> {
+    ensure!(seen == edge.client.ip(lab.family), "it took the NAT path: the backend saw {seen}");
+    Ok(())
 }

@@ -30,7 +30,7 @@ static EXTENT: OnceLock<Extent> = OnceLock::new();
 /// The options for long runs and for random scenarios.
 #[derive(Args, Clone, Copy)]
 pub struct Extent {
-    /// The number of kills, seeds, endpoint changes or Services
+    /// The number of kills, seeds, endpoint changes, flows or Services
     #[arg(long)]
     pub size: Option<usize>,
     /// The first seed of whatever is random, the choice of cases included

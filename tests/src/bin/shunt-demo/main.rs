@@ -51,7 +51,13 @@ fn run(Options { mode, source, cluster, examples }: Options) -> Result<ExitCode>
     println!("Pods a1, a2 and pod are on node-a; b1 and b2 are on node-b.");
     let lab =
         Lab::new(Setup { proxies: 2, ..Setup::new(Launch::new(Program::Shunt, mode), source) })?;
-    tour(&lab, &read_objects(&examples)?).map_err(|error| lab.with_logs(error))?;
+    let mut objects = read_objects(&examples)?;
+    if source == Source::Api {
+        // It chooses each UID itself.
+        let metadata = objects.iter_mut().filter_map(|it| it["metadata"].as_object_mut());
+        metadata.for_each(|it| drop(it.remove("uid")));
+    }
+    tour(&lab, &objects).map_err(|error| lab.with_logs(error))?;
     drop(lab);
     println!("\nThe lab is gone, and this machine's network was never touched.");
     Ok(ExitCode::SUCCESS)
@@ -83,7 +89,11 @@ fn tour(lab: &Lab, examples: &[Value]) -> Result<()> {
     show("web, node port", &node_port, &[&lab.a1, &lab.b2])?;
     let server = resolver.moves_to(&lab.b2)?.server;
     println!("  {:20}a UDP socket that was talking to b1 is now answered by {server}", "dns");
-    if lab.mode() == Mode::Ebpf { lose_a_node(lab) } else { Ok(()) }
+    if lab.mode() == Mode::Ebpf {
+        return lose_a_node(lab);
+    }
+    println!("\nWith --mode ebpf, the demo also shows a connection that outlives its node.");
+    Ok(())
 }
 
 fn lose_a_node(lab: &Lab) -> Result<()> {
@@ -91,10 +101,8 @@ fn lose_a_node(lab: &Lab) -> Result<()> {
         "\nWith direct forwarding, and a router that sends load balancer addresses to node-b:"
     );
     let edge = lab.edge(&lab.node_b)?;
-    let stream = lab.direct_service("stream").endpoints([&lab.a1]);
-    lab.apply(&stream)?;
-    lab.proxy_b.await_direct(2)?;
-    let probe = edge.client.tcp(stream.load_balancer());
+    lab.proxy_b.await_direct(1)?;
+    let probe = edge.client.tcp("198.18.0.44:80".parse()?);
     show("stream", &probe, &[&lab.a1])?;
     let mut connection = probe.open()?;
     let before = connection.ask()?;
