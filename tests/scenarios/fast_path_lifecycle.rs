@@ -124,7 +124,7 @@ fn without_the_right_to_load_programs_the_slow_path_serves(lab: &Lab) -> Result<
 /// Each pin's name and inode.
 fn pins(lab: &Lab) -> Result<Vec<(String, u64)>> {
     lab.node_a.enter(|| {
-        let entries = fs::read_dir(format!("{PINS}/v2"))?.map(|entry| {
+        let entries = fs::read_dir(format!("{PINS}/v3"))?.map(|entry| {
             let entry = entry?;
             Ok((entry.file_name().display().to_string(), entry.metadata()?.ino()))
         });
@@ -152,7 +152,7 @@ fn a_restart_adopts_the_pins_and_loses_no_connection(lab: &Lab) -> Result<()> {
     traffic.finish()?.flawless()?;
 
     ensure!(pins(lab)? == before, "the pins were replaced");
-    ensure!(lab.node_a.inspect(&format!("ls {PINS}"))? == "v2\n", "another layout's pins stay");
+    ensure!(lab.node_a.inspect(&format!("ls {PINS}"))? == "v3\n", "another layout's pins stay");
     held.ask()?;
     lab.proxy.shortcuts(&mut flow)?;
     picked_by_ebpf(lab, &probe, &pods)

@@ -22,7 +22,10 @@ pub use pick::{PICK_CLASS, PICK_SEED, PICK_SLOTS, Pick, PickQueue, is_pick};
 
 /// Names the folder of pins. Raise it with any change to a type here or to a map's definition:
 /// a release adopts the pinned maps of its own layout without looking inside.
-pub const LAYOUT: u32 = 2;
+pub const LAYOUT: u32 = 3;
+
+// A reminder of that, for the commonest change.
+const _: () = assert!(matches!((LAYOUT, size_of::<Flow>(), size_of::<Pick>()), (3, 160, 16)));
 
 #[cfg(feature = "aya")]
 macro_rules! storable {

@@ -1,4 +1,4 @@
-//! shunt's folder on the bpffs: `shunt/v2`, where the number is the layout of the maps.
+//! shunt's folder on the bpffs: `shunt/v3`, where the number is the layout of the maps.
 
 use std::fs;
 use std::io;
@@ -45,7 +45,9 @@ impl Pins {
             Array::<_, [u8; BYTES]>::try_from(open(control)?).ok()?.set(0, [0; BYTES], 0).ok()
         }
         const LAYOUT_1_BYTES: usize = 96;
+        const LAYOUT_2_BYTES: usize = 32;
         zero::<LAYOUT_1_BYTES>(&self.parent().join("v1").join(CONTROL));
+        zero::<LAYOUT_2_BYTES>(&self.parent().join("v2").join(CONTROL));
         zero::<{ size_of::<shunt_maps::Control>() }>(&self.path(CONTROL));
     }
 
