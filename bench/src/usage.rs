@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::time::{clock_getcpuclockid, clock_gettime};
 use nix::unistd::Pid;
-use procfs::process::{Process, all_processes};
+use procfs::process::{Process, Status, all_processes};
 use procfs::{Current, CurrentSI, KernelStats, Meminfo};
 
 const KIB: u64 = 1024;
@@ -42,13 +42,16 @@ pub fn peak_memory(pid: Pid) -> Result<u64> {
     Ok(Process::new(pid.as_raw())?.status()?.vmhwm.unwrap_or(0) * KIB)
 }
 
+pub fn children(pid: Pid) -> Result<Vec<Status>> {
+    let statuses = all_processes()?.flatten().filter_map(|process| process.status().ok());
+    Ok(statuses.filter(|status| status.ppid == pid.as_raw()).collect())
+}
+
 /// The peaks of the children that run now, added up. `None` when there are none.
 pub fn children_memory(pid: Pid) -> Result<Option<u64>> {
     let parent = Process::new(pid.as_raw())?.status()?;
-    let statuses = all_processes()?.flatten().filter_map(|process| process.status().ok());
-    let children = statuses.filter(|status| status.ppid == pid.as_raw());
     // Until it runs its own program, a child shows its parent's memory.
-    let peaks = children.map(|child| match child.vmsize == parent.vmsize {
+    let peaks = children(pid)?.into_iter().map(|child| match child.vmsize == parent.vmsize {
         true => 0,
         false => child.vmhwm.unwrap_or(0) * KIB,
     });

@@ -17,18 +17,26 @@ fn a_tiny_run_takes_every_measure_of_shunt_and_kube_proxy() {
     assert!(
         figures.iter().all(|figure| figure["unfinished"] == false && figure["rounds"][0].is_f64())
     );
-    for contender in ["shunt nftables", "kube-proxy nftables"] {
-        for start in
-            ["Start", "Restart", "One endpoint", "Rolling", "Connect", "Peak", "Idle", "CPU"]
-        {
+    let of_both = ["Start", "Restart", "One endpoint", "Rolling", "Connect", "Memory, with", "CPU"];
+    let of_shunt = ["Rules", "Rolling update, lag at", "Churn", "Change of another", "Compiling"];
+    for (contender, measures) in [
+        ("kube-proxy nftables", &of_both[..]),
+        ("shunt nftables", &of_both),
+        ("shunt nftables", &of_shunt),
+        ("shunt nftables", &["Fleet's start, requests", "Fleet's relist, bytes"]),
+        ("shunt iptables-nft", &["Worst change beside", "Idle CPU beside", "Idle CPU, children"]),
+        ("shunt iptables-legacy", &["Clean-up", "Longest stall of the kernel in a clean-up"]),
+    ] {
+        for start in measures {
             let is_it = |figure: &Value| {
                 figure["contender"] == contender
                     && figure["measure"].as_str().unwrap().starts_with(start)
+                    && (figure["rounds"][0] != 0.0 || start.starts_with("Idle"))
             };
             assert!(figures.iter().any(is_it), "no {start} of {contender}");
         }
     }
-    assert!(output.path().join("services-start-to-traffic.svg").exists());
+    assert!(output.path().join("services-mock-api-server-start-to-traffic.svg").exists());
 
     let mut foreign = results.clone();
     foreign["setting"] = "another machine".into();

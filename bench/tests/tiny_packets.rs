@@ -36,7 +36,9 @@ fn a_tiny_run_measures_every_row_in_both_families() {
     assert!(table.contains("as fast (") && !table.contains("did not measure"), "{table}");
     assert_eq!(table.matches("against baseline ebpf").count(), 2 * 14, "{table}");
     assert_eq!(table.matches("; against shunt ebpf, untracked").count(), 2 * 3, "{table}");
-    for wanted in ["10000 connections a second; CPU of shunt", "in use; Resident memory"] {
+    for wanted in
+        ["10000 connections a second; CPU of shunt", "in use; Resident memory", "proxy's own CPU"]
+    {
         assert!(table.contains(wanted), "no {wanted:?} in {table}");
     }
 

@@ -174,6 +174,13 @@ impl Lab {
         cluster::node(node, self.families())
     }
 
+    /// One more node of the cluster, with no pods. The caller starts and ends its proxy.
+    pub fn add_node(&self, name: &str, octets: [u8; 4]) -> Result<Proxy> {
+        let node = self.add_bare_node(name, octets)?;
+        self.put(&self.node_object(&node))?;
+        Proxy::new(&node, self.folder.path(), &self.proxy.lab_flags)
+    }
+
     /// The three kinds of client: a pod, the node, and outside.
     pub fn clients(&self) -> [&Host; 3] {
         [&self.pod, &self.node_a, &self.outside]

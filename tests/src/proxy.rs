@@ -117,7 +117,7 @@ impl Launch {
 pub struct Proxy {
     node: Host,
     folder: PathBuf,
-    lab_flags: Vec<String>,
+    pub(crate) lab_flags: Vec<String>,
     running: Mutex<Option<(Child, Mode)>>,
     /// Where the current scenario's part of the log begins.
     log_start: usize,

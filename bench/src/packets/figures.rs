@@ -41,10 +41,16 @@ pub(super) struct Row {
 impl Row {
     pub fn record(&self, report: &mut Report, samples: &Samples, judged_by: Clock) {
         for (&contender, rounds) in &samples.rounds {
+            let of_proxy = samples.proxy_cpu[&contender];
             for clock in [Clock::Wall, Clock::Cpu] {
-                let rounds = rounds.iter().map(|round| clock.seconds_each(round)).collect();
+                let rounds =
+                    rounds.iter().map(|round| clock.seconds_each(round) + of_proxy).collect();
                 let key = self.time(contender, clock);
                 report.record(Figure { key, unit: Unit::Seconds, rounds, unfinished: false });
+            }
+            if contender.has_proxy() {
+                let measure = format!("Of that, the proxy's own CPU per {}", self.case.load.unit());
+                report.record(single(self.key(contender, &measure), Unit::Seconds, of_proxy));
             }
             if matches!(self.case.load, Load::Udp | Load::Flows) {
                 let total = |count: fn(&Round) -> u64| rounds.iter().map(count).sum::<u64>() as f64;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use itertools::izip;
 use shunt_lab::patience;
 
 use super::Size;
@@ -20,6 +21,8 @@ const SETTLED: f64 = 0.9;
 pub struct Samples {
     /// Rounds at the same position ran next to each other.
     pub rounds: BTreeMap<Contender, Vec<Round>>,
+    /// The seconds of CPU that each contender's proxies used meanwhile, for each unit delivered.
+    pub proxy_cpu: BTreeMap<Contender, f64>,
     /// In ebpf mode, the share of packets that took the shortcut. For a load that connects, the
     /// share of connections whose backend eBPF picked.
     pub fast_share: f64,
@@ -39,7 +42,7 @@ pub(super) fn measure(testbeds: &[Testbed], case: &Case, size: &Size) -> Result<
             Runner::start(testbed, case, size).map_err(|error| testbed.lab.with_logs(error));
         runners.push(runner.with_context(|| testbed.contender.to_string())?);
     }
-    let mut rounds = BTreeMap::<_, Vec<_>>::new();
+    let mut rounds = BTreeMap::<_, Vec<Round>>::new();
     let ebpf = runners.iter().position(|it| it.testbed.contender == Contender::Ebpf);
     let (ebpf, count) = (ebpf.context("ebpf mode has no lab")?, runners.len());
     if case.load == Load::Flows {
@@ -48,6 +51,10 @@ pub(super) fn measure(testbeds: &[Testbed], case: &Case, size: &Size) -> Result<
         fast.try_for_each(|runner| runner.settle(size.flows))?;
     }
     let before = runners[ebpf].carried()?;
+    let cpu_so_far = |runners: &[Runner<'_>]| {
+        runners.iter().map(|it| it.testbed.proxy_cpu()).collect::<Result<Vec<_>>>()
+    };
+    let cpu_before = cpu_so_far(&runners)?;
     for first in 0..size.rounds {
         for turn in (first..first + count).map(|turn| turn % count) {
             let runner = &mut runners[turn];
@@ -55,6 +62,13 @@ pub(super) fn measure(testbeds: &[Testbed], case: &Case, size: &Size) -> Result<
             rounds.entry(runner.testbed.contender).or_default().push(runner.round(length)?);
         }
     }
+    // A proxy does its work for a round later, so it is shared out over all of them.
+    let used = izip!(&runners, cpu_before, cpu_so_far(&runners)?).map(|(runner, before, after)| {
+        let contender = runner.testbed.contender;
+        let delivered: u64 = rounds[&contender].iter().map(|round| round.delivered).sum();
+        (contender, (after - before) / delivered as f64)
+    });
+    let proxy_cpu = used.collect();
     let fast_share = runners[ebpf].share_since(before)?;
     ensure!(fast_share > 0.5, "the fast path carried {fast_share:.2} of it");
     for Runner { testbed, driver, .. } in runners {
@@ -62,7 +76,7 @@ pub(super) fn measure(testbeds: &[Testbed], case: &Case, size: &Size) -> Result<
         testbed.check_tracking()?;
         testbed.forget_flows()?;
     }
-    Ok(Samples { rounds, fast_share })
+    Ok(Samples { rounds, proxy_cpu, fast_share })
 }
 
 impl<'a> Runner<'a> {

@@ -15,6 +15,7 @@ use super::Options;
 use super::case::{Backend, Case, Contender, Entry, Load};
 use super::generator::TrafficPath;
 use super::udp::BATCH;
+use crate::usage::Cpu;
 
 /// Masquerade has 64,000 source ports for each server port, so many flows need several.
 const SERVER_PORTS: [u16; 4] = [9000, 9001, 9002, 9003];
@@ -131,6 +132,13 @@ impl Testbed {
         let last = lab.pod.tcp(filler(count - 1).cluster_ip());
         within(3 * patience(), || last.reaches(&[&lab.a2]))?;
         lab.sync()
+    }
+
+    /// The seconds of CPU that the lab's proxies and their children have used.
+    pub fn proxy_cpu(&self) -> Result<f64> {
+        let running =
+            [&self.lab.proxy, &self.lab.proxy_b].into_iter().filter(|it| it.mode().is_some());
+        running.map(|proxy| Ok(Cpu::of(proxy.pid()?)?.total())).sum()
     }
 
     /// Empties the node's conntrack table, whose hash all the labs share.

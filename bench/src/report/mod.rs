@@ -19,12 +19,15 @@ use shunt_lab::tools;
 
 pub use bar_chart::BarChart;
 pub use publish::Summary;
+pub use table::markdown;
 pub use target::{Goal, Target};
 
 /// Begins the contender's name of another build of shunt.
 pub const BASELINE: &str = "baseline";
 const RESULTS: &str = "results.json";
-const ROUNDS_FOR_A_SPREAD: usize = 8;
+/// Fewer rounds are shown with their whole range.
+const ROUNDS_FOR_QUARTILES: usize = 8;
+const GIB: f64 = (1 << 30) as f64;
 
 /// Names one figure.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -46,6 +49,7 @@ pub enum Unit {
     /// A share of all packets or connections.
     Share,
     PerSecond,
+    Count,
 }
 
 impl Unit {
@@ -55,9 +59,11 @@ impl Unit {
             Unit::Seconds if value >= 1.0 => (value, " s"),
             Unit::Seconds if value >= 1e-3 || value == 0.0 => (value * 1e3, " ms"),
             Unit::Seconds => (value * 1e6, " µs"),
+            Unit::Bytes if value >= GIB => (value / GIB, " GiB"),
             Unit::Bytes => (value / f64::from(1 << 20), " MiB"),
             Unit::Cores | Unit::Share => (value * 100.0, "%"),
             Unit::PerSecond => (value, "/s"),
+            Unit::Count => return format!("{value:.0}"),
         };
         significant(value) + suffix
     }
@@ -95,10 +101,16 @@ impl Figure {
     }
 
     pub fn show(&self) -> String {
-        let prefix = if self.unfinished { "not within " } else { "" };
-        let value = format!("{prefix}{}", self.unit.show(self.value()));
-        if self.rounds.len() < ROUNDS_FOR_A_SPREAD {
-            return value;
+        let value = self.unit.show(self.value());
+        match (self.unfinished, self.rounds.len()) {
+            (true, _) if self.unit == Unit::Seconds => return format!("not within {value}"),
+            (true, _) => return format!("over {value}"),
+            (false, ..2) => return value,
+            (false, ..ROUNDS_FOR_QUARTILES) => {
+                let [least, most] = [0.0, 1.0].map(|it| self.unit.show(quantile(&self.rounds, it)));
+                return format!("{value} ({least} to {most})");
+            }
+            _ => {}
         }
         let middle_half = quantile(&self.rounds, 0.75) - quantile(&self.rounds, 0.25);
         format!("{value} ±{:.0}%", 50.0 * middle_half / self.value())
@@ -140,6 +152,10 @@ impl Report {
             format!("{} cores of {model}, Linux {version}, {programs}.", cpus.num_cores());
         let (targets, figures) = Default::default();
         Ok(Report { name: name.into(), setting, targets, figures })
+    }
+
+    pub fn is_in(folder: &Path) -> bool {
+        folder.join(RESULTS).exists()
     }
 
     pub fn load(folder: &Path) -> Result<Report> {

@@ -18,11 +18,12 @@ pub struct Summary {
     /// By file name, among those that [`Report::save`] draws.
     pub line_charts: Vec<String>,
     pub bar_charts: Vec<BarChart>,
+    /// For the README, if that has the run's markers.
+    pub readme: Option<String>,
 }
 
 impl Report {
-    /// Saves into `docs`, and rewrites the part of its `performance.md` that lies between
-    /// `<!-- NAME -->` and `<!-- /NAME -->`.
+    /// Replaces the run's folder in `docs`, and its part of `performance.md` and of the README.
     pub fn publish(mut self, docs: &Path, summarise: fn(&Report) -> Summary) -> Result<()> {
         // The manual describes one build.
         self.figures
@@ -31,14 +32,16 @@ impl Report {
 
         let (name, path) = (&self.name, docs.join("performance.md"));
         let page = fs::read_to_string(&path).with_context(|| path.display().to_string())?;
-        let (open, close) = (format!("<!-- {name} -->"), format!("<!-- /{name} -->"));
-        let around = page.split_once(&open).zip(page.split_once(&close));
-        let ((before, _), (_, after)) =
-            around.with_context(|| format!("{} lacks {open} and {close}", path.display()))?;
+        let (before, after) = around(&page, name).with_context(|| {
+            format!("{} lacks <!-- {name} --> and <!-- /{name} -->", path.display())
+        })?;
 
         let folder = docs.join("performance").join(name);
+        if folder.exists() {
+            fs::remove_dir_all(&folder)?;
+        }
         self.save(&folder)?;
-        let Summary { header, rows, notes, line_charts, bar_charts } = summarise(&self);
+        let Summary { header, rows, notes, line_charts, bar_charts, readme } = summarise(&self);
         bar_charts.iter().try_for_each(|chart| chart.draw(&folder))?;
         let files =
             line_charts.iter().map(String::as_str).chain(bar_charts.iter().map(|it| it.file));
@@ -48,6 +51,22 @@ impl Report {
         let (table, setting) = (table::markdown(header, rows), &self.setting);
         let rest = format!("[Every figure, chart and target](performance/{name}/results.md).");
         let part = format!("{table}\n{notes}{charts}\nMeasured on {setting}\n{rest}");
-        Ok(fs::write(&path, format!("{before}{open}\n{part}\n{close}{after}"))?)
+        fs::write(&path, format!("{before}\n{part}\n{after}"))?;
+
+        let path = docs.join("../README.md");
+        if let Some(table) = readme
+            && let Ok(page) = fs::read_to_string(&path)
+            && let Some((before, after)) = around(&page, name)
+        {
+            fs::write(&path, format!("{before}\n{table}{after}"))?;
+        }
+        Ok(())
     }
+}
+
+/// `page` to the end of `<!-- NAME -->`, and from the start of `<!-- /NAME -->`.
+fn around<'a>(page: &'a str, name: &str) -> Option<(&'a str, &'a str)> {
+    let (open, close) = (format!("<!-- {name} -->"), format!("<!-- /{name} -->"));
+    let (before, rest) = page.split_at(page.find(&open)? + open.len());
+    Some((before, &rest[rest.find(&close)?..]))
 }

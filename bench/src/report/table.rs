@@ -50,7 +50,7 @@ pub(super) fn contenders<'a>(figures: &[&'a Figure]) -> Vec<&'a str> {
     figures.iter().map(|figure| figure.key.contender.as_str()).sorted().dedup().collect()
 }
 
-pub(super) fn markdown(header: Vec<String>, rows: Vec<Vec<String>>) -> String {
+pub fn markdown(header: Vec<String>, rows: Vec<Vec<String>>) -> String {
     if rows.is_empty() {
         return String::new();
     }

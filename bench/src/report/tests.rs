@@ -15,7 +15,10 @@ fn report(figures: &[(Key, f64, bool)]) -> Report {
 #[test]
 fn a_figure_is_the_median_of_its_rounds() {
     let report = report(&[9.0, 0.002, 0.5].map(|value| (key("shunt ebpf", 1), value, false)));
-    assert_eq!(report.figures.iter().map(Figure::show).collect_vec(), ["500 ms"]);
+    assert_eq!(
+        report.figures.iter().map(Figure::show).collect_vec(),
+        ["500 ms (2.00 ms to 9.00 s)"]
+    );
     assert_eq!(quantile(&(1..=200).map(f64::from).collect_vec(), 0.99), 198.0);
 }
 
@@ -44,27 +47,36 @@ fn a_target_is_met_missed_or_unknown() {
 }
 
 #[test]
-fn publishing_rewrites_only_its_part_of_the_page() {
-    let docs = tempfile::tempdir().unwrap();
-    let page = docs.path().join("performance.md");
-    fs::write(&page, "above\n<!-- scale -->\nstale\n<!-- /scale -->\nbelow\n").unwrap();
+fn publishing_replaces_the_last_run_and_nothing_else() {
+    let root = tempfile::tempdir().unwrap();
+    let docs = root.path().join("docs");
+    let (page, readme) = (docs.join("performance.md"), root.path().join("README.md"));
+    let old_chart = docs.join("performance/scale/old.svg");
+    fs::create_dir_all(docs.join("performance/scale")).unwrap();
+    for file in [&page, &readme, &old_chart] {
+        fs::write(file, "above\n<!-- scale -->\nstale\n<!-- /scale -->\nbelow\n").unwrap();
+    }
     let figures = [("shunt ebpf", 10), ("shunt ebpf", 100), ("baseline ebpf", 10)];
     let report = report(&figures.map(|(contender, size)| (key(contender, size), 0.1, false)));
     let summarise = |report: &Report| Summary {
         header: vec!["Start".into()],
         rows: vec![vec![report.figures[0].show()]],
         line_charts: vec![key("", 0).chart_file()],
+        readme: Some("fresh\n".into()),
         ..Summary::default()
     };
-    report.publish(docs.path(), summarise).unwrap();
+    report.publish(&docs, summarise).unwrap();
 
+    assert!(!old_chart.exists());
+    let readme = fs::read_to_string(readme).unwrap();
+    assert_eq!(readme, "above\n<!-- scale -->\nfresh\n<!-- /scale -->\nbelow\n");
     let page = fs::read_to_string(page).unwrap();
     assert!(
         page.starts_with("above\n<!-- scale -->\n| Start  |\n| ------ |\n| 100 ms |\n")
             && page.ends_with("<!-- /scale -->\nbelow\n")
     );
     assert!(page.contains("(performance/scale/services-start.svg)") && !page.contains("stale"));
-    assert_eq!(Report::load(&docs.path().join("performance/scale")).unwrap().figures.len(), 2);
+    assert_eq!(Report::load(&docs.join("performance/scale")).unwrap().figures.len(), 2);
 }
 
 #[test]

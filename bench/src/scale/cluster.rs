@@ -1,36 +1,53 @@
-//! Writes the workload to the API server, many requests at a time over connections that stay open.
+//! Writes the workload to an API server: to the real one, many requests at a time over connections
+//! that stay open, or to each lab's mock.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::thread;
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use futures::{TryStreamExt, stream};
 use http::{Method, Request};
 use itertools::{EitherOrBoth, Itertools};
 use serde_json::{Value, json};
-use shunt_lab::{ApiServer, Host};
+use shunt_lab::{ApiServer, Host, Lab, MockApi};
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
 use super::workload::{self, Service};
 
 const REQUESTS_AT_ONCE: usize = 24;
+/// Stands in an object's text until the mock gives it a resource version.
+const NO_VERSION: &str = "@version@";
 
 pub struct Cluster {
-    api: Api,
-    runtime: Handle,
+    store: Store,
     services: Vec<Service>,
     replacements: AtomicU16,
 }
 
-/// A request that is under way.
-pub struct Pending(JoinHandle<Result<()>>);
+enum Store {
+    Real(Api, Handle),
+    /// What every new lab's mock is given.
+    Mock(Vec<MockObject>),
+}
+
+/// A request that may be under way.
+pub struct Pending(Option<JoinHandle<Result<()>>>);
 
 impl Pending {
     pub fn wait(self) -> Result<()> {
-        futures::executor::block_on(self.0)?
+        self.0.map_or(Ok(()), |request| futures::executor::block_on(request)?)
     }
+}
+
+/// A replaced endpoint on its way to the node.
+#[derive(Clone, Copy)]
+pub struct Replacement {
+    pub service: Service,
+    pub endpoint: IpAddr,
+    pub sent: Instant,
 }
 
 impl Cluster {
@@ -43,8 +60,12 @@ impl Cluster {
             Ok(handle)
         })?;
         let _context = runtime.enter();
-        let api = Api(ApiServer::admin_client(server)?);
-        Ok(Cluster { api, runtime: runtime.clone(), services, replacements: 0.into() })
+        let store = Store::Real(Api(ApiServer::admin_client(server)?), runtime.clone());
+        Ok(Cluster { store, services, replacements: 0.into() })
+    }
+
+    pub fn mock() -> Cluster {
+        Cluster { store: Store::Mock(Vec::new()), services: Vec::new(), replacements: 0.into() }
     }
 
     pub fn services(&self) -> &[Service] {
@@ -52,7 +73,8 @@ impl Cluster {
     }
 
     pub fn create_namespaces(&self) -> Result<()> {
-        let api = self.api.clone();
+        let Store::Real(api, runtime) = &self.store else { return Ok(()) };
+        let api = api.clone();
         let create = async move {
             for number in 0..workload::NAMESPACES {
                 let namespace = json!({ "metadata": { "name": workload::namespace(number) } });
@@ -60,28 +82,59 @@ impl Cluster {
             }
             Ok(())
         };
-        Pending(self.runtime.spawn(create)).wait()
+        Pending(Some(runtime.spawn(create))).wait()
     }
 
     /// Writes the difference between the Services that are there and `services`.
     pub fn hold(&mut self, services: Vec<Service>) -> Result<()> {
         let old = std::mem::replace(&mut self.services, services.clone());
+        let (api, runtime) = match &mut self.store {
+            Store::Real(api, runtime) => (api.clone(), runtime),
+            Store::Mock(objects) => {
+                *objects = services.iter().flat_map(Service::objects).map_into().collect();
+                return Ok(());
+            }
+        };
         let pairs = old.into_iter().zip_longest(services).map(EitherOrBoth::left_and_right);
         let changes = pairs.filter(|(old, new)| old != new).map(Ok).collect_vec();
-        let api = self.api.clone();
         let all = stream::iter(changes)
             .try_for_each_concurrent(REQUESTS_AT_ONCE, move |(old, new)| {
                 api.clone().turn(old, new)
             });
-        Pending(self.runtime.spawn(all)).wait().context("cannot write the workload")
+        Pending(Some(runtime.spawn(all))).wait().context("cannot write the workload")
+    }
+
+    /// Gives a new lab the workload. The real server outlasts the labs, and has it already.
+    pub fn furnish(&self, lab: &Lab) -> Result<()> {
+        if let Store::Mock(objects) = &self.store {
+            let mock = lab.mock()?;
+            objects.iter().for_each(|object| object.put(mock));
+        }
+        Ok(())
     }
 
     /// Moves one endpoint of `service` to an address that it did not have just before.
-    pub fn replace_endpoint(&self, service: &Service) -> (IpAddr, Pending) {
-        let address = workload::replacement(self.replacements.fetch_add(1, Ordering::Relaxed));
-        let (api, slice) = (self.api.clone(), service.slice_with(address));
-        let write = async move { api.send(Method::PUT, &path(&slice), &slice).await };
-        (address, Pending(self.runtime.spawn(write)))
+    pub fn replace_endpoint(
+        &self,
+        lab: &Lab,
+        service: Service,
+        slice: usize,
+    ) -> Result<(Replacement, Pending)> {
+        let endpoint = workload::replacement(self.replacements.fetch_add(1, Ordering::Relaxed));
+        let slice = service.slice_with(slice, endpoint);
+        let (sent, request) = match &self.store {
+            Store::Real(api, runtime) => {
+                let api = api.clone();
+                let write = async move { api.send(Method::PUT, &path(&slice), &slice).await };
+                (Instant::now(), Some(runtime.spawn(write)))
+            }
+            Store::Mock(_) => {
+                let (slice, sent) = (MockObject::from(slice), Instant::now());
+                slice.put(lab.mock()?);
+                (sent, None)
+            }
+        };
+        Ok((Replacement { service, endpoint, sent }, Pending(request)))
     }
 
     /// Sets a block of replacement addresses aside for another client, which passes it to `resume`.
@@ -94,16 +147,35 @@ impl Cluster {
     }
 }
 
+struct MockObject {
+    kind: String,
+    name: String,
+    text: String,
+}
+
+impl From<Value> for MockObject {
+    fn from(mut object: Value) -> MockObject {
+        object["metadata"]["resourceVersion"] = json!(NO_VERSION);
+        let word = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        let (kind, name) = (word(&object["kind"]), word(&object["metadata"]["name"]));
+        MockObject { kind, name, text: object.to_string() }
+    }
+}
+
+impl MockObject {
+    fn put(&self, mock: &MockApi) {
+        let text = |version: usize| self.text.replacen(NO_VERSION, &version.to_string(), 1);
+        mock.put_text(&self.kind, &self.name, text);
+    }
+}
+
 #[derive(Clone)]
 struct Api(kube::Client);
 
 impl Api {
     /// Turns one Service, with its slices, into another of the same name.
     async fn turn(self, old: Option<Service>, new: Option<Service>) -> Result<()> {
-        let objects = |service: Option<Service>| {
-            let objects = service.map(|service| [vec![service.object()], service.slices()]);
-            objects.into_iter().flatten().flatten().collect_vec()
-        };
+        let objects = |service: Option<Service>| service.map(|it| it.objects()).unwrap_or_default();
         let (mut old, new) = (objects(old), objects(new));
         for object in &new {
             let at = path(object);

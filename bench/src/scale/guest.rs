@@ -41,12 +41,14 @@ pub fn run(
     lab: &Lab,
     conditions: &Conditions<'_>,
     trials: &[(Contender, Vec<Work>)],
-) -> Result<Vec<Figure>> {
+    figures: &mut Vec<Figure>,
+) -> Result<()> {
     let (share, api) = (tempfile::tempdir()?, lab.api()?);
     let trials = trials.iter().map(|(one, works)| (one.program, works.clone())).collect();
     let first_replacement = conditions.cluster.reserve_replacements();
     // Emulation slows both contenders alike.
-    let budget = Budget { limit: 2 * conditions.budget.limit, ..conditions.budget };
+    let Budget { limit, peer_limit, .. } = conditions.budget;
+    let budget = Budget { limit: 2 * limit, peer_limit: 2 * peer_limit, ..conditions.budget };
     let job = Job { step: conditions.step, budget, first_replacement, trials };
     fs::write(share.path().join("job.json"), serde_json::to_vec(&job)?)?;
 
@@ -65,9 +67,12 @@ pub fn run(
     let limit = Duration::from_secs(300) + budget.limit * 8;
     let guest = guest.share(share.path())?.timeout(limit).user_network()?;
     let running = api.host().enter(|| Ok(thread::spawn(move || guest.run(&command))))?;
-    let status = running.join().map_err(|_| anyhow!("the guest's thread panicked"))??;
-    ensure!(status == 0, "the run in the guest failed, as printed above");
-    Ok(serde_json::from_slice(&fs::read(share.path().join("figures.json"))?)?)
+    let status = running.join().map_err(|_| anyhow!("the guest's thread panicked"))?;
+    if let Ok(taken) = fs::read(share.path().join("figures.json")) {
+        figures.extend(serde_json::from_slice::<Vec<Figure>>(&taken)?);
+    }
+    ensure!(status? == 0, "the run in the guest failed, as printed above");
+    Ok(())
 }
 
 pub fn run_inside(share: &Path) -> Result<()> {
@@ -111,17 +116,19 @@ pub fn run_inside(share: &Path) -> Result<()> {
         baseline: None,
     };
 
-    let (mut first_lab, mut figures) = (Some(first_lab), Vec::new());
+    let (mut first_lab, mut figures, mut outcome) = (Some(first_lab), Vec::new(), Ok(()));
     for (program, works) in job.trials {
         let contender = Contender { program, mode: Mode::Ipvs };
         let lab = first_lab.take().map_or_else(|| empty_lab(Source::Manifests), Ok)?;
         lab.attach(&uplink, &lab.gateway, "to-uplink")?;
         let via = uplink.ip(Family::V4);
         lab.gateway.configure(&format!("route add default via {via}")).context("routing out")?;
-        figures.extend(procedure::run_works(&lab, &conditions, contender, &works)?);
+        outcome =
+            outcome.and(procedure::run_works(&lab, &conditions, contender, &works, &mut figures));
+        fs::write(share.join("figures.json"), serde_json::to_vec(&figures)?)?;
         uplink.configure("link delete eth0")?;
     }
-    Ok(fs::write(share.join("figures.json"), serde_json::to_vec(&figures)?)?)
+    outcome
 }
 
 /// Loading on demand is slow under emulation, and would count against whoever goes first.

@@ -32,6 +32,14 @@ impl Contender {
         all.filter(|one| !one.is_peer() || one.mode != Mode::Ebpf)
     }
 
+    pub fn shunt(mode: Mode) -> Contender {
+        Contender { program: Program::Shunt, mode }
+    }
+
+    pub fn peer(mode: Mode) -> Contender {
+        Contender { program: Program::KubeProxy, mode }
+    }
+
     pub fn is_peer(self) -> bool {
         self.program == Program::KubeProxy
     }
@@ -52,8 +60,8 @@ impl fmt::Display for Contender {
     }
 }
 
-/// What a trial does. Each yields several measures.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+/// What a trial does. Each yields several measures. They run in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ValueEnum)]
 pub enum Work {
     /// Start to traffic, CPU and memory; every other work begins with it
     Start,
@@ -63,22 +71,64 @@ pub enum Work {
     Connect,
     /// 100 endpoint changes a second
     Rolling,
+    /// 50 changes a second to the Service of the big workload, and the wait of the others
+    Churn,
     /// A restart over the rules that are there
     Restart,
-    /// CPU while nothing changes
+    /// A rolling update with a minimum sync period of one second, which is kube-proxy's default
+    Paced,
+    /// Changes with and without a program that commits to nftables every 200 ms
+    Neighbour,
+    /// --cleanup, and how long the kernel stalls meanwhile
+    CleanUp,
+    /// shunt's steps that do no I/O
+    Compile,
+    /// CPU while nothing changes, with and without the program that commits
     Idle,
+    /// The load on the API server when many proxies start, and when they all list again
+    Fleet,
 }
 
-/// A workload at one size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+impl Work {
+    /// Whether it needs other nodes than the one that a contender's works share.
+    pub fn runs_apart(self) -> bool {
+        matches!(self, Work::Idle | Work::Fleet)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Server {
+    Real,
+    /// Takes no time over a change, and seconds to load any workload.
+    Mock,
+}
+
+/// A workload at one size, on one kind of API server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Step {
     pub workload: Workload,
     pub size: usize,
+    pub server: Server,
+}
+
+impl Step {
+    pub const fn real(workload: Workload, size: usize) -> Step {
+        Step { workload, size, server: Server::Real }
+    }
+
+    pub const fn mock(workload: Workload, size: usize) -> Step {
+        Step { workload, size, server: Server::Mock }
+    }
+
+    fn case(self) -> String {
+        let server = if self.server == Server::Mock { ", mock API server" } else { "" };
+        format!("{}{server}", self.workload.title())
+    }
 }
 
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.workload.title(), self.size)
+        write!(f, "{}: {}", self.case(), self.size)
     }
 }
 
@@ -91,7 +141,7 @@ impl Measure {
     }
 
     pub fn key(self, step: Step, contender: Contender) -> Key {
-        let (case, measure) = (step.workload.title().into(), self.0.into());
+        let (case, measure) = (step.case(), self.0.into());
         Key { case, size: step.size, contender: contender.to_string(), measure }
     }
 
@@ -104,10 +154,13 @@ impl Measure {
 pub const START: Measure = Measure("Start to traffic", Unit::Seconds);
 pub const START_CPU: Measure = Measure("CPU of a start, children included", Unit::Seconds);
 pub const START_CHILD_CPU: Measure = Measure("CPU of a start, children alone", Unit::Seconds);
+pub const START_STALL: Measure = Measure("Longest stall of the kernel in a start", Unit::Seconds);
+pub const RULES: Measure = Measure("Rules in nftables", Unit::Count);
 pub const COMPILE: Measure = Measure("Compiling a full batch", Unit::Seconds);
 pub const MEMORY: Measure = Measure("Peak memory of the process", Unit::Bytes);
 pub const CHILD_MEMORY: Measure = Measure("Peak memory of its children", Unit::Bytes);
 pub const KERNEL_MEMORY: Measure = Measure("Memory of its kernel objects", Unit::Bytes);
+pub const ALL_MEMORY: Measure = Measure("Memory, with children and kernel objects", Unit::Bytes);
 pub const CHANGE: Measure = Measure("One endpoint change to traffic, median", Unit::Seconds);
 pub const CHANGE_P99: Measure = Measure("One endpoint change to traffic, p99", Unit::Seconds);
 pub const CHANGE_CPU: Measure = Measure("CPU of a change, children included", Unit::Seconds);
@@ -121,8 +174,35 @@ pub const ROLLING_RATE: Measure = Measure("Rolling update, changes written", Uni
 pub const ROLLING_LAG: Measure = Measure("Rolling update, lag towards its end", Unit::Seconds);
 pub const ROLLING_WORST: Measure = Measure("Rolling update, worst lag", Unit::Seconds);
 pub const ROLLING_CPU: Measure = Measure("Rolling update, CPU, children included", Unit::Cores);
+pub const PACED_LAG: Measure = Measure("Rolling update, lag at one sync a second", Unit::Seconds);
+pub const CHURN_RATE: Measure = Measure("Churn, changes written", Unit::PerSecond);
+pub const CHURN_CPU: Measure = Measure("Churn, CPU, children included", Unit::Cores);
+pub const BYSTANDER_CALM: Measure =
+    Measure("Change of another Service, no churn, p90", Unit::Seconds);
+pub const BYSTANDER: Measure = Measure("Change of another Service in churn, p90", Unit::Seconds);
+pub const BYSTANDER_WORST: Measure =
+    Measure("Change of another Service in churn, worst", Unit::Seconds);
+pub const QUIET_WORST: Measure = Measure("Worst change on a quiet node", Unit::Seconds);
+pub const NEIGHBOUR_WORST: Measure = Measure("Worst change beside a neighbour", Unit::Seconds);
+pub const NEIGHBOUR_RATE: Measure = Measure("Commits of the neighbour", Unit::PerSecond);
+pub const NEIGHBOUR_CPU: Measure = Measure("Idle CPU beside a neighbour", Unit::Cores);
+pub const CLEAN_UP: Measure = Measure("Clean-up", Unit::Seconds);
+pub const CLEAN_UP_STALL: Measure =
+    Measure("Longest stall of the kernel in a clean-up", Unit::Seconds);
 pub const RESTART: Measure = Measure("Restart to traffic", Unit::Seconds);
 pub const IDLE_CPU: Measure = Measure("Idle CPU, children included", Unit::Cores);
 
+pub const FLEET: Measure = Measure("Proxies in the fleet", Unit::Count);
+pub const FLEET_START: [Measure; 3] = [
+    Measure("Fleet's start, requests", Unit::Count),
+    Measure("Fleet's start, bytes from the API server", Unit::Bytes),
+    Measure("Fleet's start, CPU of the API server and etcd", Unit::Seconds),
+];
+pub const FLEET_RELIST: [Measure; 3] = [
+    Measure("Fleet's relist, requests", Unit::Count),
+    Measure("Fleet's relist, bytes from the API server", Unit::Bytes),
+    Measure("Fleet's relist, CPU of the API server and etcd", Unit::Seconds),
+];
+
 /// Those that a run prints as it goes.
-pub const HEADLINES: [Measure; 6] = [START, MEMORY, CHANGE, ROLLING_LAG, RESTART, IDLE_CPU];
+pub const HEADLINES: [Measure; 3] = [START, CHANGE, ALL_MEMORY];

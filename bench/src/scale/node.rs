@@ -18,6 +18,7 @@ const CONNECT_LIMIT: Duration = Duration::from_millis(20);
 const SOCKETS_AT_ONCE: usize = 64;
 
 pub struct TestNode<'a> {
+    pub lab: &'a Lab,
     pub proxy: &'a Proxy,
     pub pod: Client,
     pub outside: Client,
@@ -33,7 +34,7 @@ impl<'a> TestNode<'a> {
         TestNode::new(lab, &lab.proxy_b, &lab.b1, &lab.b2)
     }
 
-    fn new(lab: &Lab, proxy: &'a Proxy, client: &Host, backend: &Host) -> Result<TestNode<'a>> {
+    fn new(lab: &'a Lab, proxy: &'a Proxy, client: &Host, backend: &Host) -> Result<TestNode<'a>> {
         let routes = |route: &dyn Fn(Family) -> String| Family::BOTH.map(route).concat();
         backend.set_sysctl("net/ipv6/ip_nonlocal_bind", "1")?;
         backend
@@ -49,6 +50,7 @@ impl<'a> TestNode<'a> {
         listener.set_nonblocking(true)?;
         let backend = Backend { listener };
         Ok(TestNode {
+            lab,
             proxy,
             pod: Client::new(client),
             outside: Client::new(&lab.outside),
@@ -91,19 +93,27 @@ impl Client {
         Ok(Some(Arrival { endpoint: local.ip().to_canonical(), took }))
     }
 
-    fn socket(&mut self, family: Family) -> Result<Socket> {
+    /// Makes sockets now, so that the next connections need not wait for them.
+    pub fn stock_up(&mut self, family: Family) -> Result<()> {
         let spare = &mut self.spare[family.pick(0, 1)];
-        if spare.is_empty() {
-            let open = move |_| {
-                let socket =
-                    Socket::new(family.pick(Domain::IPV4, Domain::IPV6), Type::STREAM, None)?;
-                socket.set_write_timeout(Some(CONNECT_LIMIT))?;
-                // A reset leaves no socket in TIME_WAIT, so the ports never run out.
-                socket.set_linger(Some(Duration::ZERO))?;
-                Ok(socket)
-            };
-            *spare = self.host.enter(move || (0..SOCKETS_AT_ONCE).map(open).collect())?;
+        let missing = SOCKETS_AT_ONCE - spare.len();
+        let open = move |_| {
+            let socket = Socket::new(family.pick(Domain::IPV4, Domain::IPV6), Type::STREAM, None)?;
+            socket.set_write_timeout(Some(CONNECT_LIMIT))?;
+            // A reset leaves no socket in TIME_WAIT, so the ports never run out.
+            socket.set_linger(Some(Duration::ZERO))?;
+            Ok(socket)
+        };
+        let made: Vec<_> = self.host.enter(move || (0..missing).map(open).collect())?;
+        spare.extend(made);
+        Ok(())
+    }
+
+    fn socket(&mut self, family: Family) -> Result<Socket> {
+        let index = family.pick(0, 1);
+        if self.spare[index].is_empty() {
+            self.stock_up(family)?;
         }
-        spare.pop().context("no socket was made")
+        self.spare[index].pop().context("no socket was made")
     }
 }

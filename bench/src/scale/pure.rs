@@ -4,25 +4,16 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use shunt_lab::Mode;
 
-use super::measure::{self, Contender, Measure, Program, Step, Work};
-use super::workload::Workload;
+use super::measure::{self, Contender, Measure, Step};
 use crate::report::{Figure, quantile};
 
 const SAMPLING_TIME: Duration = Duration::from_millis(100);
 const FEWEST_SAMPLES: usize = 5;
 
-pub fn figures(step: Step, contender: Contender, works: &[Work]) -> Result<Vec<Figure>> {
-    let mut wanted = Vec::new();
-    if step.workload == Workload::Plain && contender.program == Program::Shunt {
-        if Mode::IPTABLES.contains(&contender.mode) {
-            wanted.push((measure::COMPILE, "compile"));
-        }
-        if works.contains(&Work::Change) {
-            wanted.push((measure::PLAN_CHANGE, "plan-and-compile-one-change"));
-        }
-    }
+pub fn figures(step: Step, contender: Contender) -> Result<Vec<Figure>> {
+    let wanted =
+        [(measure::COMPILE, "compile"), (measure::PLAN_CHANGE, "plan-and-compile-one-change")];
     let figure = |(measure, name): (Measure, &str)| {
         let time = median_time(&format!("{name}/{}", contender.mode.flag()), step.size)?;
         Ok(measure.figure(step, contender, time))

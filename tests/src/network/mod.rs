@@ -125,6 +125,14 @@ impl Network {
         Ok(host)
     }
 
+    /// One more node behind `gateway`, with no pods.
+    pub(crate) fn add_bare_node(&self, name: &str, octets: [u8; 4]) -> Result<Host> {
+        let node = Host::new(name, Addresses::twins(octets), Role::Node)?;
+        self.added.lock().unwrap().push(node.clone());
+        self.attach(&node, &self.gateway, &format!("to-{name}"))?;
+        Ok(node)
+    }
+
     /// Makes `host`'s link `eth0` and `router`'s link `name` a subnet, and routes `host` through it.
     pub fn attach(&self, host: &Host, router: &Host, name: &str) -> Result<()> {
         let mut batch = IpBatch::new(&self.families);

@@ -1,89 +1,23 @@
-//! The Services of a run, as the objects that a real cluster would hold.
+//! One Service, as the objects that a real cluster would hold.
 
-use std::iter::once;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use shunt_lab::Family;
+
+use super::{ENDPOINTS, NAMESPACES, namespace};
 
 /// The lab's gateway answers on port 80 of every Service address, and refuses this one.
 const SERVICE_PORT: u16 = 443;
 pub const POD_PORT: u16 = 9000;
-pub const NAMESPACES: usize = 20;
-const ENDPOINTS: usize = 10;
 /// As the EndpointSlice controller fills them.
 const ENDPOINTS_PER_SLICE: usize = 100;
 const NODES: usize = 100;
 const FIRST_POD: [u8; 4] = [10, 129, 0, 1];
 
-/// Holds every endpoint's address, and those of its replacements on either side.
-pub fn endpoint_range(family: Family) -> &'static str {
-    family.pick("10.128.0.0/10", "fd00:e::/64")
-}
-
-/// The address of replacement number `serial`. They sort before and after all other endpoints by
-/// turns, which is the worst case for a proxy that numbers its backends.
-pub fn replacement(serial: u16) -> IpAddr {
-    let [high, low] = serial.to_be_bytes();
-    Ipv4Addr::new(10, if serial.is_multiple_of(2) { 128 } else { 191 }, high, low).into()
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-pub enum Workload {
-    /// ClusterIP Services of 10 endpoints
-    Plain,
-    /// The same, with NodePorts, load balancers, UDP, affinity, Local policies and IPv6
-    Mix,
-    /// One Service, whose endpoints the size counts
-    Big,
-    /// As plain, with a scheduler, a split or ejection on every tenth. Changes go to the first,
-    /// which has flow-hash and 100 endpoints
-    Balanced,
-}
-
-impl Workload {
-    /// What the size counts.
-    pub fn title(self) -> &'static str {
-        match self {
-            Workload::Plain => "Services",
-            Workload::Mix => "Mixed Services",
-            Workload::Big => "Endpoints of one Service",
-            Workload::Balanced => "Services with a tenth annotated",
-        }
-    }
-
-    pub fn services(self, size: usize) -> Vec<Service> {
-        let kind = |number| match (self, number % 20) {
-            (Workload::Mix, 1) => Kind::NodePort { local: false },
-            (Workload::Mix, 2) => Kind::NodePort { local: true },
-            (Workload::Mix, 3) => Kind::LoadBalancer { local: false },
-            (Workload::Mix, 4) => Kind::LoadBalancer { local: true },
-            (Workload::Mix, 6 | 7) => Kind::TcpAndUdp,
-            (Workload::Mix, 8 | 9) => Kind::Affinity,
-            (Workload::Mix, 10) => Kind::InternalLocal,
-            (Workload::Mix, 11..=13) => Kind::DualStack,
-            (Workload::Balanced, 5 | 15) => Kind::Annotated,
-            _ => Kind::Plain,
-        };
-        match self {
-            Workload::Big => vec![Service { number: 0, kind: Kind::Big, endpoints: size }],
-            Workload::Balanced => {
-                let maglev = Service { number: 0, kind: Kind::Maglev, endpoints: 100 };
-                let others =
-                    (1..size).map(|n| Service { number: n, kind: kind(n), endpoints: ENDPOINTS });
-                once(maglev).chain(others).collect()
-            }
-            _ => (0..size)
-                .map(|n| Service { number: n, kind: kind(n), endpoints: ENDPOINTS })
-                .collect(),
-        }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Kind {
+pub(super) enum Kind {
     Plain,
     NodePort {
         local: bool,
@@ -93,7 +27,6 @@ enum Kind {
         local: bool,
     },
     TcpAndUdp,
-    Affinity,
     InternalLocal,
     DualStack,
     /// With each of our annotations by turns.
@@ -106,36 +39,44 @@ enum Kind {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Service {
-    number: usize,
-    kind: Kind,
-    endpoints: usize,
+    pub(super) number: usize,
+    pub(super) kind: Kind,
+    pub endpoints: usize,
+    pub(super) first_pod: usize,
+    pub(super) ports: u16,
+    pub has_affinity: bool,
 }
 
 impl Service {
+    pub(super) fn new(number: usize, kind: Kind, endpoints: usize) -> Service {
+        Service { number, kind, endpoints, first_pod: 0, ports: 1, has_affinity: false }
+    }
+
     /// Its cluster IP; of a dual-stack Service, the IPv6 one.
     pub fn frontend(&self) -> SocketAddr {
         let family = if self.kind == Kind::DualStack { Family::V6 } else { Family::V4 };
         SocketAddr::new(self.cluster_ip(family), SERVICE_PORT)
     }
 
-    /// Its IPv4 endpoints by turns, for a connection that uses no Service.
+    /// The frontend's endpoints by turns, for a connection that uses no Service.
     pub fn pod(&self, turn: usize) -> SocketAddr {
-        SocketAddr::new(nth(FIRST_POD, self.number * ENDPOINTS + turn % self.endpoints), POD_PORT)
+        let family = Family::of(self.frontend().ip());
+        SocketAddr::new(pod_ip(family, self.first_pod + turn % self.endpoints), POD_PORT)
     }
 
-    /// Whether a probe can find a replaced endpoint, which affinity for one would prevent.
+    /// Whether a few probes find a replaced endpoint, which affinity for one would prevent.
     pub fn shows_changes(&self) -> bool {
-        matches!(self.kind, Kind::Plain | Kind::Big)
+        self.kind == Kind::Plain && !self.has_affinity && (2..=ENDPOINTS).contains(&self.endpoints)
     }
 
-    /// Whether it takes all the changes of its workload.
+    /// Whether its workload is about its changes.
     pub fn takes_every_change(&self) -> bool {
-        self.kind == Kind::Maglev
+        matches!(self.kind, Kind::Maglev | Kind::Big)
     }
 
     /// The connections to make in a row, so that looking for a replaced endpoint adds little time.
     pub fn probes_in_a_row(&self) -> usize {
-        if self.kind == Kind::Maglev { self.endpoints } else { 1 }
+        if self.kind == Kind::Big { 1 } else { self.endpoints }
     }
 
     /// The node port at which to look for a replaced endpoint, if the cluster IP will not do.
@@ -143,7 +84,7 @@ impl Service {
         (self.kind == Kind::Big).then(|| self.node_port())
     }
 
-    pub fn object(&self) -> Value {
+    pub(super) fn object(&self) -> Value {
         let (name, families) = (self.name(), self.families());
         let mut spec = json!({
             "selector": { "app.kubernetes.io/name": name },
@@ -151,9 +92,9 @@ impl Service {
             "clusterIPs": families.iter().map(|family| self.cluster_ip(*family)).collect_vec(),
             "ipFamilies": families.iter().map(|family| family.api_name()).collect_vec(),
             "ipFamilyPolicy": if families.len() > 1 { "RequireDualStack" } else { "SingleStack" },
-            "ports": self.ports(json!({ "port": SERVICE_PORT, "targetPort": POD_PORT })),
+            "ports": self.ports(|n| json!({ "port": SERVICE_PORT + n, "targetPort": POD_PORT + n })),
         });
-        let mut status = Value::Null;
+        let mut status = None;
         let mut expose = |kind, local| {
             spec["type"] = json!(kind);
             spec["ports"][0]["nodePort"] = json!(self.node_port());
@@ -164,16 +105,21 @@ impl Service {
             Kind::Big => expose("NodePort", true),
             Kind::LoadBalancer { local } => {
                 expose("LoadBalancer", local);
+                // Ports that the server chose could collide with those of later Services.
+                spec["allocateLoadBalancerNodePorts"] = json!(false);
                 if local {
                     spec["healthCheckNodePort"] = json!(self.node_port() + 1);
                     spec["loadBalancerSourceRanges"] = json!(["203.0.113.0/24", "172.16.0.0/12"]);
                 }
                 let ingress = json!({ "ip": nth([198, 18, 1, 0], self.number), "ipMode": "VIP" });
-                status = json!({ "loadBalancer": { "ingress": [ingress] } });
+                status = Some(json!({ "loadBalancer": { "ingress": [ingress] } }));
             }
-            Kind::Affinity => spec["sessionAffinity"] = json!("ClientIP"),
             Kind::InternalLocal => spec["internalTrafficPolicy"] = json!("Local"),
             Kind::Plain | Kind::TcpAndUdp | Kind::DualStack | Kind::Annotated | Kind::Maglev => {}
+        }
+        if self.has_affinity {
+            spec["sessionAffinity"] = json!("ClientIP");
+            spec["sessionAffinityConfig"] = json!({ "clientIP": { "timeoutSeconds": 10_800 } });
         }
         let labels =
             json!({ "app.kubernetes.io/name": name, "app.kubernetes.io/version": "1.4.2" });
@@ -186,7 +132,9 @@ impl Service {
         if let Some((key, value)) = self.annotation() {
             object["metadata"]["annotations"][key] = json!(value);
         }
-        object["status"] = status;
+        if let Some(status) = status {
+            object["status"] = status;
+        }
         object
     }
 
@@ -206,14 +154,16 @@ impl Service {
         })
     }
 
-    pub fn slices(&self) -> Vec<Value> {
+    /// The Service, and then its slices.
+    pub fn objects(&self) -> Vec<Value> {
         let slices = self.families().iter().cartesian_product(0..self.slice_count());
-        slices.map(|(family, index)| self.slice(*family, index)).collect()
+        let slices = slices.map(|(family, index)| self.slice(*family, index));
+        [self.object()].into_iter().chain(slices).collect()
     }
 
-    /// The first slice, with its first endpoint at another address.
-    pub fn slice_with(&self, replacement: IpAddr) -> Value {
-        let mut slice = self.slice(Family::V4, 0);
+    /// One of its slices by turns, with the first endpoint at another address.
+    pub fn slice_with(&self, turn: usize, replacement: IpAddr) -> Value {
+        let mut slice = self.slice(Family::V4, turn % self.slice_count());
         slice["endpoints"][0]["addresses"] = json!([replacement]);
         slice
     }
@@ -241,14 +191,13 @@ impl Service {
                 }],
             },
             "addressType": family.api_name(),
-            "ports": self.ports(json!({ "port": POD_PORT })),
+            "ports": self.ports(|n| json!({ "port": POD_PORT + n })),
             "endpoints": endpoints.map(|index| self.endpoint(family, index)).collect_vec(),
         })
     }
 
     fn endpoint(&self, family: Family, index: usize) -> Value {
-        let pod = self.number * ENDPOINTS + index;
-        let v6 = Ipv6Addr::from_bits(0xfd00_000e << 96 | (pod as u128 + 1));
+        let pod = self.first_pod + index;
         let is_local = match self.kind {
             Kind::Big | Kind::InternalLocal | Kind::NodePort { .. } | Kind::LoadBalancer { .. } => {
                 index == 0
@@ -256,7 +205,7 @@ impl Service {
             _ => pod.is_multiple_of(NODES),
         };
         json!({
-            "addresses": [family.pick(nth(FIRST_POD, pod), v6.into())],
+            "addresses": [pod_ip(family, pod)],
             "conditions": { "ready": true, "serving": true, "terminating": false },
             "nodeName": if is_local { "node-a".into() } else { format!("worker-{}", pod % NODES) },
             "zone": format!("zone-{}", ["a", "b", "c"][pod % 3]),
@@ -269,14 +218,15 @@ impl Service {
         })
     }
 
-    fn ports(&self, numbers: Value) -> Vec<Value> {
+    fn ports(&self, numbers: fn(u16) -> Value) -> Vec<Value> {
         let protocols = if self.kind == Kind::TcpAndUdp { &["TCP", "UDP"][..] } else { &["TCP"] };
-        let port = |protocol: &&str| {
-            let mut port = numbers.clone();
-            (port["name"], port["protocol"]) = (json!(protocol.to_lowercase()), json!(protocol));
+        let port = |(index, protocol): (u16, &&str)| {
+            let mut port = numbers(index);
+            port["name"] = json!(format!("{}-{index}", protocol.to_lowercase()));
+            port["protocol"] = json!(protocol);
             port
         };
-        protocols.iter().map(port).collect()
+        (0..self.ports).cartesian_product(protocols).map(port).collect()
     }
 
     fn slice_count(&self) -> usize {
@@ -306,8 +256,9 @@ impl Service {
     }
 }
 
-pub fn namespace(number: usize) -> String {
-    format!("team-{number:02}")
+fn pod_ip(family: Family, pod: usize) -> IpAddr {
+    let v6 = Ipv6Addr::from_bits(0xfd00_000e << 96 | (pod as u128 + 1));
+    family.pick(nth(FIRST_POD, pod), v6.into())
 }
 
 fn nth(first: [u8; 4], offset: usize) -> IpAddr {
