@@ -16,12 +16,13 @@ use shunt_lab::{
 };
 
 use crate::commands::shunt;
+use crate::schedulers::served;
 use crate::servers::event;
 
 pub fn all() -> Vec<Scenario> {
     let in_each_dataplane = [
         scenario!(a_client_of_a_silent_backend_reaches_another).always_in(&[Mode::Ipvs]),
-        scenario!(only_its_clients_move_under_pins_hashes_splits_and_local_policies),
+        scenario!(only_its_clients_move_under_pins_schedulers_splits_and_local_policies),
     ];
     // These wait for timers, and the mode plays little part in them.
     let in_one = [
@@ -160,10 +161,12 @@ fn a_client_of_a_silent_backend_reaches_another(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-fn only_its_clients_move_under_pins_hashes_splits_and_local_policies(lab: &Lab) -> Result<()> {
+fn only_its_clients_move_under_pins_schedulers_splits_and_local_policies(lab: &Lab) -> Result<()> {
     let pool = |name| Pool::new(lab, name, &[&lab.a1, &lab.a2, &lab.b1]);
     let pinned = pool("pinned")?.with(|it| it.affinity(600));
-    let hashed = pool("hashed")?.with(|it| it.annotation("shunt/scheduler", "source-hash"));
+    let scheduled =
+        |name| anyhow::Ok(pool(name)?.with(|it| it.annotation("shunt/scheduler", name)));
+    let scheduled: Vec<_> = served(lab).iter().copied().map(scheduled).try_collect()?;
     let local = pool("local")?.with(Service::external_local);
     let split = pool("split")?;
     let part = |name, pods: &[&Host]| {
@@ -171,12 +174,11 @@ fn only_its_clients_move_under_pins_hashes_splits_and_local_policies(lab: &Lab) 
     };
     let parts = [part("stable", &[&lab.a1, &lab.a2]), part("canary", &[&lab.b1])];
     let split = split.with(|it| it.no_endpoints().annotation("shunt/split", "stable=2,canary=1"));
-    let services = [&pinned, &hashed, &local, &split].map(|pool| &pool.service);
+    let pools = [&pinned, &local, &split].into_iter().chain(&scheduled);
+    let services = pools.clone().map(|pool| &pool.service);
     lab.apply(&parts.iter().chain(services).collect_vec())?;
 
-    let hashes = lab.mode() == Mode::Ipvs;
-    let cases = [(&pinned, true), (&hashed, hashes), (&local, false), (&split, false)];
-    at_once(cases, |(pool, is_sticky)| {
+    at_once(pools, |pool| {
         let sources = lab.outside_sources(lab.family);
         let probes = sources.into_iter().map(|source| pool.outside().from(source)).collect_vec();
         let before = at_once(&probes, server_of)?;
@@ -187,6 +189,7 @@ fn only_its_clients_move_under_pins_hashes_splits_and_local_policies(lab: &Lab) 
         let after = at_once(&probes, server_of)?;
         let moved = before.iter().zip(&after).filter(|(old, new)| **old != before[0] && old != new);
         let name = pool.service.name();
+        let is_sticky = matches!(name, "pinned" | "source-hash");
         ensure!(!is_sticky || moved.count() <= 1, "{name}: {before:?} became {after:?}");
         ensure!(name != "local" || !after.contains(&"b1".into()), "{name}: {after:?}");
         Ok(())
@@ -209,12 +212,25 @@ fn a_refusing_backend_is_ejected_and_reported(lab: &Lab) -> Result<()> {
         ensure!(pool.metric("shunt_ejected_backends", "")? == 1.0);
         Ok(())
     })?;
-    for command in ["explain default/web", "explain web"] {
-        pool.while_out(&probe, || {
-            let words = [&backend.to_string(), "ejected, since it refuses connections"];
-            shunt(lab, command)?.says(&words).map(drop)
-        })?;
+    let why = "ejected, since it refuses connections";
+    let in_explain = format!("{backend} (pod a2 on node-a): {why}");
+    let in_top = format!("default/web:tcp-80: {backend} (pod a2 on node-a) is {why}");
+    let in_json = format!(r#""ejected": [ {{ "address": "{backend}", "pod": "a2""#);
+    for (command, words) in [
+        ("explain web", &[in_explain.as_str()][..]),
+        ("top", &[&in_top]),
+        ("top web", &[&in_top]),
+        ("top -o json", &[&in_json, r#""reason": "refused""#]),
+    ] {
+        pool.while_out(&probe, || shunt(lab, command)?.says(words).map(drop))?;
     }
+    pool.while_out(&probe, || {
+        let table = shunt(lab, "top web")?.out;
+        let mut marked = table.lines().filter(|row| row.trim_end().ends_with(" ejected"));
+        let is_marked = marked.next().is_some_and(|row| row.starts_with(&backend.to_string()));
+        ensure!(is_marked && marked.next().is_none(), "{table}");
+        Ok(())
+    })?;
     ensure!(pool.metric("shunt_ejections_total", r#",reason="refused""#)? >= 1.0);
     let words = format!("ejected {backend} (pod a2 on node-a)");
     lab.proxy.logged(&[&words, "for 3s, since it refuses connections"])?;

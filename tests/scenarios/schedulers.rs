@@ -2,46 +2,70 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use itertools::{Itertools, iproduct};
-use shunt_lab::Mode::{Ebpf, Nftables};
+use shunt_lab::Mode::{Ebpf, Iptables, IptablesLegacy, Ipvs, Nftables};
+use shunt_lab::guest::GuestKernel;
 use shunt_lab::{
-    Addresses, Flow, Host, Lab, Mode, Probe, Protocol, Scenario, Service, Source, eventually,
-    scenario,
+    Addresses, Flow, Host, Lab, Mode, Probe, Protocol, Scenario, Service, eventually, scenario,
 };
 
 use crate::commands::shunt;
 
 const HASHES: [&str; 2] = ["source-hash", "flow-hash"];
 const SCHEDULERS: [&str; 4] = ["round-robin", "least-connections", "source-hash", "flow-hash"];
-const MODES: &[Mode] = &[Nftables, Ebpf];
+/// The modes that serve any of them, those that hash, and those that count connections.
+const SCHEDULING: &[Mode] = &[Iptables, Nftables, Ebpf, Ipvs];
+const HASHING: &[Mode] = &[Nftables, Ebpf, Ipvs];
+const COUNTING: &[Mode] = &[Ebpf, Ipvs];
 
 pub fn all() -> Vec<Scenario> {
-    [
-        scenario!(round_robin_gives_each_backend_its_turn).modes(MODES),
-        scenario!(round_robin_takes_turns_across_frontends).modes(&[Nftables, Ebpf]),
-        scenario!(least_connections_fills_a_new_backend).modes(&[Ebpf]),
-        scenario!(least_connections_levels_a_burst).modes(&[Ebpf]),
-        scenario!(least_connections_follows_closes_and_survives_a_restart).modes(&[Ebpf]),
-        scenario!(least_connections_falls_back_to_round_robin).modes(&[Nftables]),
-        scenario!(a_hash_is_the_same_on_every_node_and_across_restarts)
-            .modes(MODES)
-            .on_both_nodes(),
-        scenario!(a_hash_gives_even_shares).modes(MODES).costly().always_in(&[Nftables]),
-        scenario!(a_hash_keeps_the_clients_of_the_backends_that_stay)
-            .modes(MODES)
-            .costly()
-            .always_in(&[Ebpf]),
-        scenario!(schedulers_keep_to_policies_hints_and_conditions)
-            .modes(MODES)
-            .source(Source::Api),
-        scenario!(a_scheduler_makes_the_first_pick_under_affinity).modes(MODES),
-        scenario!(schedulers_keep_to_a_split).modes(MODES),
-        scenario!(no_connection_fails_while_the_scheduler_and_the_endpoints_change).modes(MODES),
-    ]
-    .map(Scenario::shunt_only)
-    .into()
+    let in_every_run = [
+        scenario!(round_robin_gives_each_backend_its_turn).modes(SCHEDULING),
+        scenario!(least_connections_falls_back_to_round_robin).modes(&[Iptables, Nftables]),
+        scenario!(a_scheduler_makes_the_first_pick_under_affinity).modes(SCHEDULING),
+    ];
+    // These make many connections, or many changes.
+    let in_some_modes: [(Scenario, &[Mode]); _] = [
+        (scenario!(round_robin_takes_turns_across_frontends).modes(&[Nftables, Ebpf]), &[Nftables]),
+        (scenario!(least_connections_fills_a_new_backend).modes(COUNTING), &[Ebpf]),
+        (scenario!(least_connections_levels_a_burst).modes(COUNTING), &[Ebpf]),
+        (
+            scenario!(least_connections_follows_closes_and_survives_a_restart).modes(COUNTING),
+            &[Ebpf],
+        ),
+        (
+            scenario!(a_hash_is_the_same_on_every_node_and_across_restarts)
+                .modes(HASHING)
+                .on_both_nodes(),
+            &[Nftables],
+        ),
+        (scenario!(a_hash_gives_even_shares).modes(HASHING), &[Nftables]),
+        (scenario!(a_hash_keeps_the_clients_of_the_backends_that_stay).modes(HASHING), &[Ebpf]),
+        (
+            scenario!(schedulers_keep_to_policies_hints_and_conditions).modes(SCHEDULING),
+            &[Iptables, Ebpf],
+        ),
+        (scenario!(schedulers_keep_to_a_split).modes(SCHEDULING), &[Iptables, Ebpf]),
+        (
+            scenario!(no_connection_fails_while_the_scheduler_and_the_endpoints_change),
+            &[Iptables, Ebpf],
+        ),
+        (scenario!(they_work_on_older_kernels).modes(&[Ebpf]).on_kernels(&GuestKernel::ALL), &[]),
+    ];
+    let in_some_modes = in_some_modes.map(|(scenario, modes)| scenario.costly().always_in(modes));
+    in_every_run.into_iter().chain(in_some_modes).map(Scenario::shunt_only).collect()
+}
+
+/// The schedulers that the lab's mode does not leave to chance.
+pub fn served(lab: &Lab) -> &'static [&'static str] {
+    match lab.mode() {
+        IptablesLegacy => &[],
+        Iptables => &["round-robin"],
+        Nftables | Ebpf | Ipvs => &SCHEDULERS,
+    }
 }
 
 pub fn scheduled(lab: &Lab, name: &str, scheduler: &str) -> Service {
@@ -159,6 +183,10 @@ fn least_connections_fills_a_new_backend(lab: &Lab) -> Result<()> {
         is_even(servers(held), 3, 10)?;
         mostly_go_to(&hold_many(probe, 30)?, &lab.b2)?;
     }
+    for (client, is_picked_for) in [("pod", true), ("node", lab.mode() != Ebpf)] {
+        let explained = shunt(lab, &format!("explain filled --from {client}"))?.out;
+        ensure!(explained.contains("gets round-robin") != is_picked_for, "{explained}");
+    }
     Ok(())
 }
 
@@ -227,18 +255,18 @@ impl Clients<'_> {
         Addresses::twins([100, 64, high, low + 1]).of(self.lab.family)
     }
 
-    /// The backend of each of the first `count` clients.
-    fn ask(&self, scheduler: &str, probe: &Probe, count: u16) -> Result<Vec<String>> {
+    /// The backend of each of these clients.
+    fn ask(&self, scheduler: &str, probe: &Probe, numbers: Range<u16>) -> Result<Vec<String>> {
         let client = |number| match scheduler {
             "flow-hash" => probe.from(self.address(number % 2)).source_port(2000 + number / 2),
             _ => probe.from(self.address(number)),
         };
-        (0..count).map(|number| Ok(client(number).answer()?.server)).collect()
+        numbers.map(|number| Ok(client(number).answer()?.server)).collect()
     }
 
     /// Conntrack remembers a flow's backend, so each call needs another `frontend`.
     fn ask_by_udp(&self, scheduler: &str, frontend: SocketAddr, count: u16) -> Result<Vec<String>> {
-        self.ask(scheduler, &self.lab.outside.udp(frontend), count)
+        self.ask(scheduler, &self.lab.outside.udp(frontend), 0..count)
     }
 }
 
@@ -248,7 +276,7 @@ fn a_hash_is_the_same_on_every_node_and_across_restarts(lab: &Lab) -> Result<()>
     lab.apply(&services)?;
     let ask = |protocol, frontend: &dyn Fn(&Service) -> SocketAddr| -> Result<Vec<_>> {
         let probes = services.iter().map(|service| lab.outside.to(protocol, frontend(service)));
-        HASHES.iter().zip(probes).map(|(hash, probe)| clients.ask(hash, &probe, 40)).collect()
+        HASHES.iter().zip(probes).map(|(hash, probe)| clients.ask(hash, &probe, 0..40)).collect()
     };
     let first = ask(Protocol::Udp, &Service::cluster_ip)?;
     ensure!(first.iter().all(|servers| tally(servers).len() == 4), "not spread: {first:?}");
@@ -310,7 +338,7 @@ fn a_hash_keeps_the_clients_of_the_backends_that_stay(lab: &Lab) -> Result<()> {
 fn schedulers_keep_to_policies_hints_and_conditions(lab: &Lab) -> Result<()> {
     let clients = Clients::add(lab)?;
     let [a1, a2, b1, b2] = four(lab);
-    for scheduler in SCHEDULERS {
+    for &scheduler in served(lab) {
         let service = |kind| scheduled(lab, &format!("{scheduler}-{kind}"), scheduler);
         let local = service("local").every_frontend().external_local().endpoints(four(lab));
         let inner = service("inner").internal_local().endpoints(four(lab));
@@ -331,11 +359,16 @@ fn schedulers_keep_to_policies_hints_and_conditions(lab: &Lab) -> Result<()> {
             (hinted.cluster_ip(), &[a1, b1]),
             (leaving.cluster_ip(), &[a2, b2]),
         ];
-        for (frontend, backends) in cases {
-            let servers = clients.ask_by_udp(scheduler, frontend, 32)?;
+        // Each case has its own clients, or a backend would see one client's port twice.
+        let firsts = (0u16..).step_by(32);
+        for (((frontend, backends), protocol), first) in
+            iproduct!(cases, Protocol::TCP_AND_UDP).zip(firsts)
+        {
+            let probe = lab.outside.to(protocol, frontend);
+            let servers = clients.ask(scheduler, &probe, first..first + 32)?;
             let reached = tally(&servers);
             let names = backends.iter().map(|it| it.name());
-            ensure!(reached.keys().copied().eq(names), "{scheduler} at {frontend}: {reached:?}");
+            ensure!(reached.keys().copied().eq(names), "{scheduler}, {probe}: {reached:?}");
         }
         lab.outside.tcp(elsewhere.node_port(&lab.node_a)).is_dropped()?;
         lab.pod.tcp(elsewhere.node_port(&lab.node_a)).reaches(&[b1])?;
@@ -344,30 +377,37 @@ fn schedulers_keep_to_policies_hints_and_conditions(lab: &Lab) -> Result<()> {
 }
 
 fn a_scheduler_makes_the_first_pick_under_affinity(lab: &Lab) -> Result<()> {
-    let sources = lab.outside_sources(lab.family);
-    let sticky = |it| scheduled(lab, it, it).type_node_port().affinity(600).endpoints(four(lab));
-    let (services, plain) = (SCHEDULERS.map(sticky), scheduled(lab, "plain", "source-hash"));
-    lab.apply(&services)?;
-    lab.apply(&plain.endpoints(four(lab)))?;
-    let firsts = |service: &Service| -> Result<Vec<String>> {
-        let first = |source: &IpAddr| {
-            let [one, other] = [service.cluster_ip(), service.node_port(&lab.node_a)]
-                .map(|frontend| lab.outside.tcp(frontend).from(*source));
-            let backend = one.sticks_to_one_of(&four(lab))?;
-            other.reaches(&[backend])?;
-            Ok(backend.name().to_owned())
+    let sources = &lab.outside_sources(lab.family)[..8];
+    let sticky = |it: &&str| scheduled(lab, it, it).type_node_port().affinity(600);
+    let services = served(lab).iter().map(|it| sticky(it).endpoints(four(lab))).collect_vec();
+    let plain = scheduled(lab, "plain", "source-hash").endpoints(four(lab));
+    lab.apply(&services.iter().chain([&plain]).collect_vec())?;
+    for (service, protocol) in iproduct!(&services, Protocol::TCP_AND_UDP) {
+        let ask = |frontend| -> Result<Vec<String>> {
+            let probe = lab.outside.to(protocol, frontend);
+            sources.iter().map(|source| Ok(probe.from(*source).answer()?.server)).collect()
         };
-        sources.iter().map(first).collect()
-    };
-    let picks: Vec<_> = services.iter().map(firsts).try_collect()?;
-    is_even(&picks[0], 4, 0)?;
-    let hashed = sources.iter().map(|source| lab.outside.tcp(plain.cluster_ip()).from(*source));
-    let hashed: Vec<_> = hashed.map(|probe| probe.answer().map(|it| it.server)).try_collect()?;
-    ensure!(picks[2] == hashed, "with affinity {:?}, and without it {hashed:?}", picks[2]);
+        let (name, picks) = (service.name(), ask(service.cluster_ip())?);
+        match name {
+            "round-robin" => is_even(&picks, 4, 0)?,
+            "source-hash" => {
+                ensure!(picks == ask(plain.cluster_ip())?, "not by the hash: {picks:?}")
+            }
+            _ => {}
+        }
+        let probe = lab.outside.to(protocol, service.cluster_ip());
+        probe.from(sources[0]).sticks_to_one_of(&four(lab))?;
+        // IPVS keeps a pin for each frontend.
+        let other = (lab.mode() != Ipvs).then(|| service.node_port(&lab.node_a));
+        for frontend in other.into_iter().chain([service.cluster_ip()]) {
+            let again = ask(frontend)?;
+            ensure!(again == picks, "{name}, {protocol} at {frontend}: {picks:?}, then {again:?}");
+        }
+    }
 
-    lab.apply(&services.each_ref().map(|service| service.endpoints([&lab.b2])))?;
+    lab.apply(&services.iter().map(|service| service.endpoints([&lab.b2])).collect_vec())?;
     for (service, source) in iproduct!(&services, &sources[..4]) {
-        lab.outside.tcp(service.cluster_ip()).from(*source).reaches(&[&lab.b2])?;
+        ensure!(lab.outside.tcp(service.cluster_ip()).from(*source).answer()?.is_from(&lab.b2));
     }
     Ok(())
 }
@@ -376,18 +416,27 @@ fn schedulers_keep_to_a_split(lab: &Lab) -> Result<()> {
     let clients = Clients::add(lab)?;
     let stable = lab.service("stable").endpoints([&lab.a1]);
     let canary = lab.service("canary").endpoints([&lab.a2, &lab.b1]);
-    let split = |it| scheduled(lab, it, it).annotation("shunt/split", "stable=80,canary=20");
-    let services = SCHEDULERS.map(split);
-    lab.apply(&[&stable, &canary])?;
-    lab.apply(&services)?;
-    for (scheduler, service) in SCHEDULERS.into_iter().zip(&services) {
-        // Five points are four standard deviations of a hash's share.
-        let servers = clients.ask_by_udp(scheduler, service.cluster_ip(), 1000)?;
+    let split = |it: &&str| scheduled(lab, it, it).annotation("shunt/split", "stable=80,canary=20");
+    let services = served(lab).iter().map(split).collect_vec();
+    lab.apply(&services.iter().chain([&stable, &canary]).collect_vec())?;
+    for service in &services {
+        let (count, margin) = match service.name() {
+            "round-robin" => (50, 0),
+            "least-connections" => (300, 15),
+            // Five points are four standard deviations of a hash's share.
+            _ => (1000, 50),
+        };
+        let servers = clients.ask_by_udp(service.name(), service.cluster_ip(), count)?;
         let stable = servers.iter().filter(|it| *it == lab.a1.name()).count();
-        let margin = if scheduler == "round-robin" { 0 } else { 50 };
-        ensure!(stable.abs_diff(800) <= margin, "{scheduler} gives {:?}", tally(&servers));
+        let is_near = stable.abs_diff(servers.len() * 4 / 5) <= margin;
+        ensure!(is_near, "{} gives {:?}", service.name(), tally(&servers));
     }
     Ok(())
+}
+
+fn they_work_on_older_kernels(lab: &Lab) -> Result<()> {
+    least_connections_fills_a_new_backend(lab)?;
+    a_scheduler_makes_the_first_pick_under_affinity(lab)
 }
 
 fn no_connection_fails_while_the_scheduler_and_the_endpoints_change(lab: &Lab) -> Result<()> {

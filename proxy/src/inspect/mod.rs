@@ -16,9 +16,9 @@ use crate::dataplane::{self, Dataplane, Drift};
 use crate::neighbours::Choices;
 use crate::net::Family;
 use crate::plan::explain::{
-    Answer, Explainer, Explanation, Question, Row, ServiceBackends, Verdict,
+    Answer, EjectedBackend, Explainer, Explanation, Question, Row, ServiceBackends, Verdict,
 };
-use crate::plan::{Frontend, NodeNetwork, Plan, Planner, ServicePortName};
+use crate::plan::{Frontend, NodeNetwork, Plan, Planner, Scheduler, ServicePortName};
 use crate::source::{Access, Source};
 use crate::state::{Cluster, ObjectKey};
 use crate::traffic::{self, Snapshot};
@@ -36,6 +36,7 @@ pub(crate) enum Query {
     /// Of one Service and its backends, or of all that have traffic now.
     Traffic(Option<ObjectKey>),
     Backends(Vec<ObjectKey>),
+    Ejected,
     Frontends,
     /// Each connection's client, and what it dialled.
     FlowPaths(Vec<(SocketAddr, Frontend)>),
@@ -50,6 +51,7 @@ pub(crate) enum Reply {
     /// `None` while tracking is off.
     Traffic(Option<Snapshot>),
     Backends(Vec<Option<ServiceBackends>>),
+    Ejected(Vec<(ServicePortName, Vec<EjectedBackend>)>),
     Frontends(Frontends),
     /// `None` while no fast path runs.
     FlowPaths(Option<Vec<FlowPath>>),
@@ -142,7 +144,7 @@ pub(crate) fn answer(
     let plan = explainer.planner.plan();
     Ok(match query {
         Query::Explain(question) => {
-            let explanation = explainer.explain(question);
+            let mut explanation = explainer.explain(question);
             let live = live.map(|dataplane| {
                 let answers = || explanation.answers.iter();
                 anyhow::Ok(Live {
@@ -154,6 +156,11 @@ pub(crate) fn answer(
                 })
             });
             let live = live.transpose()?;
+            if let Some(live) = live.as_ref().filter(|_| settings.mode == Mode::Ebpf) {
+                let answers = explanation.answers.iter().zip(&live.fast_path);
+                let notes = answers.filter_map(|(it, layers)| scheduler_note(it, layers));
+                explanation.notes.extend(notes);
+            }
             Reply::Explained(explanation, live)
         }
         Query::Services => Reply::Services(explainer.overview()),
@@ -161,6 +168,7 @@ pub(crate) fn answer(
         Query::Backends(keys) => {
             Reply::Backends(keys.iter().map(|key| explainer.backends(key)).collect())
         }
+        Query::Ejected => Reply::Ejected(explainer.ejected()),
         Query::Frontends => Reply::Frontends(Frontends {
             mode: settings.mode,
             connection_mark: settings.dataplane.connection_mark,
@@ -184,6 +192,16 @@ pub(crate) fn answer(
                 port_shortages,
             })
         }
+    })
+}
+
+/// In ebpf mode only the pick layer serves least connections.
+fn scheduler_note(answer: &Answer, layers: &[String]) -> Option<String> {
+    let asks = answer.scheduler == Some(Scheduler::LeastConnections);
+    let is_scheduled =
+        answer.verdict == Verdict::Forward && !layers.iter().any(|it| it == "direct");
+    (asks && is_scheduled && !layers.iter().any(|it| it == "pick")).then(|| {
+        format!("eBPF makes no pick for this client at {}, so it gets round-robin", answer.planned)
     })
 }
 

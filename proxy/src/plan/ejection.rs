@@ -40,6 +40,10 @@ impl Ejections {
         self.0.get(&(port.clone(), family)).map_or(&[], Vec::as_slice)
     }
 
+    pub(super) fn all(&self) -> impl Iterator<Item = (&ServicePortName, &Ejection)> {
+        self.0.iter().flat_map(|((port, _), out)| out.iter().map(move |ejection| (port, ejection)))
+    }
+
     pub(super) fn set(&mut self, port: &ServicePortName, family: Family, out: Vec<Ejection>) {
         match out.is_empty() {
             true => self.0.remove(&(port.clone(), family)),

@@ -74,24 +74,30 @@ pub(super) struct Table {
 impl Table {
     pub(super) fn of(report: &TrafficReport, scope: &Scope, order: Order) -> Table {
         let seconds = report.window_seconds.max(1.0);
-        let row = |id, names: Vec<String>, figures: &Figures, is_failing| Row {
+        let row = |id, names: Vec<String>, figures: &Figures, is_failing, is_ejected| Row {
             id,
-            cells: names.into_iter().chain(cells(figures, seconds)).collect(),
+            cells: names.into_iter().chain(cells(figures, is_ejected, seconds)).collect(),
             is_failing,
             rank: order.rank(figures),
         };
         let (mut rows, mut notes) = (Vec::new(), Vec::new());
-        for port @ PortReport { service, figures, backends, findings } in &report.ports {
+        for port @ PortReport { service, figures, backends, ejected, findings } in &report.ports {
+            notes.extend(ejected.iter().map(|it| {
+                let backend = it.name.with_address(it.address);
+                format!("{service}: {backend} is ejected, since {}", it.reason)
+            }));
             let port_name = || or_dash(Some(&service.port));
             if let Scope::Services { .. } = scope {
                 let names = vec![format!("{}/{}", service.namespace, service.name), port_name()];
-                rows.push(row((service.clone(), None), names, figures, port.is_failing()));
+                rows.push(row((service.clone(), None), names, figures, port.is_failing(), false));
                 continue;
             }
             rows.extend(backends.iter().map(|it| {
                 let [pod, node] = [&it.name.pod, &it.name.node].map(|it| or_dash(it.as_ref()));
                 let names = vec![it.address.to_string(), pod, node, port_name()];
-                row((service.clone(), Some(it.address)), names, &it.figures, it.is_failing())
+                let id = (service.clone(), Some(it.address));
+                let is_ejected = ejected.iter().any(|out| out.address == it.address);
+                row(id, names, &it.figures, it.is_failing(), is_ejected)
             }));
             notes.extend(findings.iter().map(|finding| match report.ports.len() {
                 1 => finding.clone(),
@@ -119,7 +125,11 @@ impl Table {
     }
 }
 
-fn cells(Figures { open, recent, .. }: &Figures, seconds: f64) -> [String; FIGURES.len()] {
+fn cells(
+    Figures { open, recent, .. }: &Figures,
+    is_ejected: bool,
+    seconds: f64,
+) -> [String; FIGURES.len()] {
     let failed = recent.failed.sum();
     let why = main_failure(recent).map(|failure| match failure {
         Failure::NoEndpoints => "no endpoints",
@@ -134,6 +144,6 @@ fn cells(Figures { open, recent, .. }: &Figures, seconds: f64) -> [String; FIGUR
         failed.to_string(),
         or_dash((failed > 0).then(|| percent(failed, attempts(recent)))),
         rounded((recent.sent.bytes as f64 + recent.received.bytes as f64) / seconds),
-        or_dash(why),
+        or_dash(is_ejected.then_some("ejected").or(why)),
     ]
 }

@@ -164,6 +164,7 @@ mod tests {
             service: ServicePortName::new(&"default".into(), &"web".into(), &"".into()),
             figures: figures([0, 1, 2].map(|index| backends.iter().map(|it| it[index]).sum())),
             backends: backends.iter().zip(1..).map(report).collect(),
+            ejected: Vec::new(),
             findings: Vec::new(),
         }
     }

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use super::Explainer;
-use crate::plan::Backend;
+use crate::plan::{Backend, Ejection, Failure, ServicePortName};
 use crate::state::{BackendName, ObjectKey, backend_names};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -19,7 +20,30 @@ pub(crate) struct ServiceBackends {
     pub names: FxHashMap<SocketAddr, BackendName>,
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct EjectedBackend {
+    pub address: SocketAddr,
+    #[serde(flatten)]
+    pub name: BackendName,
+    pub reason: Failure,
+}
+
 impl Explainer<'_> {
+    /// The ports that have ejected backends, with those in address order.
+    pub(crate) fn ejected(&self) -> Vec<(ServicePortName, Vec<EjectedBackend>)> {
+        let describe = |(port, ejections): (&ServicePortName, Vec<&Ejection>)| {
+            let key = ObjectKey { namespace: port.namespace.clone(), name: port.name.clone() };
+            let names = backend_names(&self.cluster.backing_slices(&key));
+            let backends = ejections.into_iter().sorted_by_key(|it| it.backend).map(|it| {
+                let address = it.backend.address();
+                let name = names.get(&address).cloned().unwrap_or_default();
+                EjectedBackend { address, name, reason: it.failure }
+            });
+            (port.clone(), backends.collect())
+        };
+        self.planner.ejections().all().into_group_map().into_iter().map(describe).collect()
+    }
+
     /// `None` for a Service that has no frontend here.
     pub(crate) fn backends(&self, key: &ObjectKey) -> Option<ServiceBackends> {
         let mut chosen = BTreeMap::<_, BTreeSet<_>>::new();

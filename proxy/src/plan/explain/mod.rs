@@ -14,7 +14,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::answer::{Answer, Verdict};
-pub(crate) use self::backends::ServiceBackends;
+pub(crate) use self::backends::{EjectedBackend, ServiceBackends};
 pub(crate) use self::near_miss::why_unproxied;
 pub(crate) use self::overview::{Health, Row};
 pub(crate) use self::question::{Explainer, Origin, Question, Target};
