@@ -77,9 +77,8 @@ fn tour(lab: &Lab, examples: &[Value]) -> Result<()> {
     show("shop, policy Local", &lab.outside.tcp("198.18.0.43:80".parse()?), &[&lab.a2])?;
     show("dns", &dns, &[&lab.b1])?;
     show("workers, by turns", &lab.pod.tcp("10.96.0.70:80".parse()?), &[&lab.a1, &lab.a2])?;
-    let split = lab.pod.tcp("10.96.0.90:80".parse()?).sample(100)?;
-    let counts = split.counts().into_iter().map(|(pod, count)| format!("{pod} answered {count}"));
-    println!("  {:20}{}", "api, split 95 to 5", counts.format("; "));
+    tally("api, split 95 to 5", &lab.pod.tcp("10.96.0.90:80".parse()?), 100)?;
+    eject(lab)?;
     let (mut resolver, _) = dns.open_warm()?;
 
     println!("\nAfter b2 has replaced b1 in the EndpointSlices:");
@@ -94,6 +93,16 @@ fn tour(lab: &Lab, examples: &[Value]) -> Result<()> {
     }
     println!("\nWith --mode ebpf, the demo also shows a connection that outlives its node.");
     Ok(())
+}
+
+fn eject(lab: &Lab) -> Result<()> {
+    println!("\nWhile b2 answers nothing, and stays Ready:");
+    let checkout = lab.pod.tcp("10.96.0.95:80".parse()?);
+    checkout.reaches(&[&lab.a1, &lab.a2, &lab.b2])?;
+    let silence = format!("blackhole {}", lab.pod.ip(Family::V4));
+    lab.b2.configure(&format!("route add {silence}"))?;
+    tally("checkout, ejecting", &checkout, 40)?;
+    lab.b2.configure(&format!("route del {silence}")).map(drop)
 }
 
 fn lose_a_node(lab: &Lab) -> Result<()> {
@@ -127,6 +136,13 @@ fn show(title: &str, probe: &Probe, pods: &[&Host]) -> Result<()> {
         format!("{} answered {} and saw {}", pod.name(), own.len(), own[0].source.ip())
     });
     println!("  {title:20}{probe}\n  {:22}{}", "", shares.format("; "));
+    Ok(())
+}
+
+fn tally(title: &str, probe: &Probe, connections: usize) -> Result<()> {
+    let answers = probe.sample(connections)?;
+    let counts = answers.counts().into_iter().map(|(pod, count)| format!("{pod} answered {count}"));
+    println!("  {title:20}of {connections} connections, {}", counts.format("; "));
     Ok(())
 }
 
