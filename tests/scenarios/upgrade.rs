@@ -1,15 +1,17 @@
-//! Starting over the last release, under traffic. `cargo xtask setup` builds that release.
+//! Starting over a release, under traffic. `cargo xtask setup` builds the releases.
 
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use itertools::{Itertools, iproduct};
+use shunt_lab::tools::{RELEASE, SECOND_RELEASE};
 use shunt_lab::{
     Family, Flow, Lab, Listener, Mode, Pair, Probe, Program, Scenario, Service, Source, eventually,
     scenario, tools,
 };
 
 use crate::idle_connections::stay_established;
+use crate::schedulers::scheduled;
 
 pub fn all() -> Vec<Scenario> {
     [
@@ -18,6 +20,10 @@ pub fn all() -> Vec<Scenario> {
             .modes(&Mode::WITHOUT_IPVS)
             .always_in(&[Mode::Ebpf]),
         scenario!(an_upgrade_into_another_mode_removes_the_old_fast_path).modes(&[Mode::Nftables]),
+        scenario!(an_upgrade_from_the_second_release_loses_nothing).costly(),
+        scenario!(an_upgrade_from_the_second_release_into_another_mode_removes_its_fast_path)
+            .modes(&[Mode::Nftables])
+            .costly(),
         scenario!(the_cgroup_root_setting_is_still_accepted).modes(&[Mode::Ebpf]),
     ]
     // Each upgrade has traffic in both families at once.
@@ -26,36 +32,48 @@ pub fn all() -> Vec<Scenario> {
 }
 
 fn an_upgrade_loses_nothing(lab: &Lab) -> Result<()> {
-    upgrade_from(lab, lab.mode())
+    upgrade_from(lab, RELEASE, lab.mode())
 }
 
 fn an_upgrade_loses_nothing_beside_a_forward_policy_of_drop(lab: &Lab) -> Result<()> {
     for family in Family::BOTH {
         lab.node_a.run(&format!("{} -w -P FORWARD DROP", lab.mode().iptables(family)))?;
     }
-    upgrade_from(lab, lab.mode())
+    upgrade_from(lab, RELEASE, lab.mode())
 }
 
 fn an_upgrade_into_another_mode_removes_the_old_fast_path(lab: &Lab) -> Result<()> {
-    upgrade_from(lab, Mode::Ebpf)
+    upgrade_from(lab, RELEASE, Mode::Ebpf)
 }
 
-/// Runs the release in `old_mode`, and then this build in the lab's mode.
-fn upgrade_from(lab: &Lab, old_mode: Mode) -> Result<()> {
-    let released = tools::released_shunt()?;
-    ensure!(released.exists(), "the last release is not built; `cargo xtask setup` builds it");
+fn an_upgrade_from_the_second_release_loses_nothing(lab: &Lab) -> Result<()> {
+    upgrade_from(lab, SECOND_RELEASE, lab.mode())
+}
+
+fn an_upgrade_from_the_second_release_into_another_mode_removes_its_fast_path(
+    lab: &Lab,
+) -> Result<()> {
+    upgrade_from(lab, SECOND_RELEASE, Mode::Ebpf)
+}
+
+/// Runs `release` in `old_mode`, and then this build in the lab's mode.
+fn upgrade_from(lab: &Lab, release: &str, old_mode: Mode) -> Result<()> {
+    let released = tools::released_shunt(release)?;
+    ensure!(released.exists(), "release {release} is not built; `cargo xtask setup` builds it");
     let (pods, all_pods) = ([&lab.a1, &lab.b1], [&lab.a1, &lab.a2, &lab.b1, &lab.b2]);
     let web = lab.service("web").dual_stack().type_node_port().endpoints(pods);
     let sticky = lab.service("sticky").dual_stack().affinity(600).endpoints(all_pods);
     let quiet = lab.service("quiet").dual_stack().type_node_port().endpoints([&lab.a2]);
     let quiet = quiet.ports(&Listener::SERVICE_PORTS);
-    lab.put(&[&web, &sticky, &quiet])?;
+    // The releases ignore the annotation, so the upgrade changes the way of picking.
+    let level = scheduled(lab, "level", "least-connections").dual_stack().endpoints(pods);
+    lab.put(&[&web, &sticky, &quiet, &level])?;
     lab.restart(&lab.launch().program(Program::At(released)).mode(old_mode))?;
     lab.proxy.await_fast_path()?;
 
     let idle: Vec<_> = in_each_family(&quiet).iter().map(|it| go_idle(lab, it)).try_collect()?;
     let mut held = Vec::new();
-    if old_mode == Mode::Ebpf {
+    if old_mode == Mode::Ebpf && release == RELEASE {
         for web in in_each_family(&web) {
             held.push(translated_at_connect(lab, &lab.pod.tcp(web.cluster_ip()))?);
         }
@@ -68,6 +86,7 @@ fn upgrade_from(lab: &Lab, old_mode: Mode) -> Result<()> {
         let (inside, outside) = (web.cluster_ip(), web.node_port(&lab.node_a));
         [lab.pod.tcp(inside), lab.pod.udp(inside), lab.node_a.tcp(inside), lab.outside.tcp(outside)]
     });
+    let probes = probes.chain([lab.pod.tcp(level.cluster_ip())]);
     let traffic: Vec<_> = probes.map(|probe| probe.keep_reaching(&pods)).try_collect()?;
     traffic.iter().try_for_each(|it| it.let_run(2))?;
 
@@ -116,7 +135,7 @@ fn old_fast_path_is_gone(lab: &Lab) -> Result<()> {
     eventually(|| {
         let programs = lab.node_a.cgroup_programs()?;
         ensure!(programs.is_empty(), "the cgroup programs {programs:?} are still attached");
-        let pins = lab.node_a.inspect("find /sys/fs/bpf -path */shunt/v1*")?;
+        let pins = lab.node_a.inspect("find /sys/fs/bpf -path */shunt/v[12]*")?;
         ensure!(pins.is_empty(), "still pinned: {pins}");
         let programs = lab.node_a.tcx_programs("wan0")?;
         let expected = usize::from(lab.proxy.has_fast_path());

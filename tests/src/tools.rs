@@ -19,12 +19,13 @@ pub fn neighbour_packages() -> Result<PathBuf> {
     Ok(cache()?.join("neighbours-1"))
 }
 
-/// The commit of the last release, from which an upgrade must lose nothing.
+/// The commits of the releases, from which an upgrade must lose nothing. The usual run has the first.
 pub const RELEASE: &str = "9c235ee";
+pub const SECOND_RELEASE: &str = "7579e47";
 
-/// Where that commit's `shunt` is kept.
-pub fn released_shunt() -> Result<PathBuf> {
-    Ok(cache()?.join(format!("released/shunt-{RELEASE}")))
+/// Where a release's `shunt` is kept.
+pub fn released_shunt(release: &str) -> Result<PathBuf> {
+    Ok(cache()?.join(format!("released/shunt-{release}")))
 }
 
 /// The oldest version that shunt supports and conda-forge has.
