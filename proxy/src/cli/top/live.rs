@@ -186,6 +186,7 @@ mod tests {
             service: ServicePortName::new(&"a".into(), &format!("s{number:02}").into(), &"".into()),
             figures: Default::default(),
             backends: Vec::new(),
+            ejected: Vec::new(),
             findings: Vec::new(),
         };
         let ports = (0..services).map(port).collect();
