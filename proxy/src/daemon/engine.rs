@@ -90,6 +90,17 @@ impl SyncEngine {
         programmer.is_in_sync
     }
 
+    /// False if that leaves the kernel out of sync.
+    pub(super) fn finish_check(&mut self) -> bool {
+        let SyncEngine { programmer, report, .. } = self;
+        if !programmer.is_in_sync {
+            return true;
+        }
+        let checked = programmer.finish_check(report).inspect_err(|error| report.failed(error));
+        programmer.is_in_sync &= checked.is_ok();
+        programmer.is_in_sync
+    }
+
     /// Waits until backends are to be ejected or brought back. Cancel-safe.
     pub(super) async fn rulings(&mut self) -> Vec<Ruling> {
         self.programmer.ejector.rulings().await

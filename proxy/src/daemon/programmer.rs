@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use super::report::SyncReporter;
 use crate::config::{Mode, Settings};
 use crate::conntrack::Cleaner;
-use crate::dataplane::{self, Dataplane, ipvs, leftovers};
+use crate::dataplane::{self, Dataplane, Drift, ipvs, leftovers};
 use crate::ejection::Ejector;
 use crate::plan::{Change, NodeNetwork, Outcome, Planner};
 use crate::state::{Cluster, ObjectKey};
@@ -111,7 +111,18 @@ impl Programmer {
             self.is_draining = Some(goes_on(ipvs::drain(&self.settings.dataplane)));
         }
         self.dataplane.maintain(plan)?;
-        let drift = self.dataplane.drift(plan).context("cannot check the kernel's rules")?;
+        let drift = self.dataplane.start_check(plan);
+        self.repair(drift, report)
+    }
+
+    /// Repairs what a check has found in the background.
+    pub(super) fn finish_check(&mut self, report: &mut SyncReporter) -> Result<()> {
+        let drift = self.dataplane.finish_check(self.planner.plan());
+        self.repair(drift, report)
+    }
+
+    fn repair(&mut self, drift: Result<Drift>, report: &mut SyncReporter) -> Result<()> {
+        let drift = drift.context("cannot check the kernel's rules")?;
         if !drift.is_empty() {
             report.drifted(&drift);
             self.is_in_sync = false;

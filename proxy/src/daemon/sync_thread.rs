@@ -13,7 +13,8 @@ use super::pacer::Pacer;
 use crate::config::{Pacing, Settings};
 use crate::inspect::{Query, Reply};
 
-/// How often to look for a changed firewall. A change is followed at the second look.
+/// How often to look for the end of a check, and for a changed firewall. A change to that is
+/// followed at the second look.
 const FIREWALL_PERIOD: Duration = Duration::from_millis(200);
 
 enum SyncRequest {
@@ -76,7 +77,7 @@ impl SyncThread {
                         }
                     }
                     _ = firewall.tick() => {
-                        if !engine.follow_firewall() {
+                        if !(engine.finish_check() && engine.follow_firewall()) {
                             inbox.posted.notify_one();
                         }
                     }

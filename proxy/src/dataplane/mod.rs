@@ -39,8 +39,19 @@ pub(crate) trait Dataplane: Send {
     fn apply(&mut self, change: &Change, plan: &Plan) -> Result<()>;
 
     /// Says how the kernel differs from `plan`, which was the last one written, and writes
-    /// nothing. Runs once per sync period, so it should be cheap while nobody else writes rules.
+    /// nothing. It should be cheap while nobody else writes rules.
     fn drift(&mut self, plan: &Plan) -> Result<Drift>;
+
+    /// The same, once per sync period. It may leave what takes long to another thread, so that no
+    /// change waits for it.
+    fn start_check(&mut self, plan: &Plan) -> Result<Drift> {
+        self.drift(plan)
+    }
+
+    /// What that thread has found, if it has ended. Runs several times a second.
+    fn finish_check(&mut self, _plan: &Plan) -> Result<Drift> {
+        Ok(Drift::default())
+    }
 
     /// Gets Service traffic past a firewall that has just come or changed, and returns what was
     /// wrong. Runs several times a second.

@@ -15,7 +15,7 @@ use shunt_lab::{
     Family, Lab, Mode, Protocol, Scenario, Source, eventually, patience, runner, scenario, within,
 };
 
-use super::{Bystanders, ipvs_only_on_request};
+use super::{Bystanders, QUICK_CHECKS, await_one_check, ipvs_only_on_request};
 use crate::commands::shunt;
 
 const USUAL_SIZE: usize = 400;
@@ -28,6 +28,9 @@ pub fn all() -> Vec<Scenario> {
     vec![
         from_files(scenario!(many_services_are_served)).unstarted().modes(modes),
         from_files(scenario!(many_endpoints_are_served)).unstarted().modes(modes),
+        from_files(scenario!(a_large_table_is_repaired))
+            .flags(&QUICK_CHECKS)
+            .modes(&[Mode::Nftables, Mode::Ebpf]),
         from_files(scenario!(many_udp_flows_are_cleared)).modes(&[Mode::Nftables]),
         // No mode sees what is refused.
         from_files(scenario!(each_limit_of_a_file_is_a_clear_refusal)).modes(&[Mode::Nftables]),
@@ -104,6 +107,26 @@ fn many_endpoints_are_served(lab: &Lab) -> Result<()> {
     probe.reaches(&[&lab.gateway])?.on_port(8080)?;
     let backends = lab.proxy.metric("shunt_backends")?;
     ensure!(backends >= count as f64, "only {backends} backends are programmed");
+    Ok(())
+}
+
+/// It is read back on another thread, which a small one is not.
+fn a_large_table_is_repaired(lab: &Lab) -> Result<()> {
+    lab.gateway.configure(&format!("route add local {POD_ADDRESSES}/12 dev lo"))?;
+    let text = service("wide", 0, ports(1)) + &slices("wide", pods(1500));
+    write_manifest(lab, "wide.json", &text)?;
+    let probe = lab.pod.tcp((SERVICE_ADDRESSES, 80).into());
+    let is_served = || probe.reaches(&[&lab.gateway])?.on_port(8080).map(drop);
+    eventually(is_served)?;
+    let repairs = || lab.proxy.metric("shunt_repairs_total");
+    let before = repairs()?;
+
+    lab.node_a.run("nft add table ip theirs")?;
+    await_one_check(lab)?;
+    ensure!(repairs()? == before, "another program's table counts as drift");
+    lab.node_a.run("nft flush map ip shunt service-backends-0")?;
+    eventually(is_served)?;
+    ensure!(repairs()? == before + 1.0, "the repair is not counted once");
     Ok(())
 }
 

@@ -163,6 +163,14 @@ impl Ebpf {
         self.try_fast(|fast| fast.resume(plan));
     }
 
+    fn with_fast_drift(&mut self, mut drift: Drift, plan: &Plan) -> Result<Drift> {
+        if let Some(found) = self.try_fast(|fast| fast.drift(plan)) {
+            drift.absorb(found);
+            drift.absorb(self.table.drift(plan)?);
+        }
+        Ok(drift)
+    }
+
     fn wanted_policy(&mut self) -> Option<TcpTimeouts> {
         let policy = self.table.others_have_timeouts().and_then(|others_have| {
             ensure!(!others_have, "its timeout policy would override another owner's");
@@ -225,12 +233,17 @@ impl Dataplane for Ebpf {
     }
 
     fn drift(&mut self, plan: &Plan) -> Result<Drift> {
-        let mut drift = self.slow.drift(plan)?;
-        if let Some(found) = self.try_fast(|fast| fast.drift(plan)) {
-            drift.absorb(found);
-            drift.absorb(self.table.drift(plan)?);
-        }
-        Ok(drift)
+        let drift = self.slow.drift(plan)?;
+        self.with_fast_drift(drift, plan)
+    }
+
+    fn start_check(&mut self, plan: &Plan) -> Result<Drift> {
+        let drift = self.slow.start_check(plan)?;
+        self.with_fast_drift(drift, plan)
+    }
+
+    fn finish_check(&mut self, plan: &Plan) -> Result<Drift> {
+        self.slow.finish_check(plan)
     }
 
     fn maintain(&mut self, plan: &Plan) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use super::checksums::{Checksums, Part, hash, schema_items};
 use super::edit::{Edit, Edits, ElementChange, SchemaChange};
 use super::layout::{
     Rotations, RuleOptions, SetId, TableContents, Tags, UseCounts, hairpin, route_elements,
@@ -19,6 +20,7 @@ pub(super) struct CompiledTable {
     rotations: Rotations,
     /// Without the rotations' chains.
     summary: TableSummary,
+    pub checksums: Checksums,
 }
 
 impl CompiledTable {
@@ -37,6 +39,8 @@ impl CompiledTable {
 
         let schema_change = SchemaChange { old: &old, new: &summary, table };
         schema_change.before_elements(edits);
+        let mut checksums = Checksums::default();
+        checksums.update(Part::Schema, [], schema_items(&summary));
         for id in contents.use_counts.all_sets().filter(|id| id.dynamic_size().is_none()) {
             let set = id.definition(family);
             let exists = old.sets.contains_key(&set.name);
@@ -44,14 +48,15 @@ impl CompiledTable {
             if present.is_none() {
                 edits.push(family, Edit::FlushSet(&set.name));
             }
-            let mut change = ElementChange::default();
-            change.include(present.unwrap_or_default(), contents.elements(id));
+            let (mut change, wanted) = (ElementChange::default(), contents.elements(id));
+            checksums.update(Part::Elements(id), [], wanted.iter().map(hash));
+            change.include(present.unwrap_or_default(), wanted);
             change.push_to(edits, family, &set);
         }
         schema_change.after_elements(edits);
         let TableContents { use_counts, rotations, .. } = contents;
         rotations.chain_names().for_each(|name| drop(summary.chains.remove(&name)));
-        Ok(CompiledTable { family, options, use_counts, rotations, summary })
+        Ok(CompiledTable { family, options, use_counts, rotations, summary, checksums })
     }
 
     /// Pushes the edits for this family's part of `change`.
@@ -75,6 +80,14 @@ impl CompiledTable {
         schema_changes.iter().for_each(|change| change.before_elements(edits));
         push_elements(edits, family, &elements);
         schema_changes.iter().for_each(|change| change.after_elements(edits));
+
+        for SchemaChange { old, new, .. } in schema_changes {
+            self.checksums.update(Part::Schema, schema_items(old), schema_items(new));
+        }
+        for (set, ElementChange { removed, added }) in elements {
+            let (removed, added) = (removed.iter().map(hash), added.iter().map(hash));
+            self.checksums.update(Part::Elements(set), removed, added);
+        }
     }
 
     /// Adds the change of their turns to `elements`, and returns the chains of just those rotations

@@ -3,6 +3,8 @@
 //! `layout` says what the table holds, in the values of `model`. `compile` finds the edits from one
 //! table to the next, and `wire` sends them to the kernel in one transaction.
 
+mod audit;
+mod checksums;
 mod compile;
 mod ebpf_table;
 mod edit;
@@ -88,6 +90,14 @@ fn open_with(settings: &DataplaneSettings, options: RuleOptions) -> Result<Box<d
 }
 
 impl Nftables {
+    /// Adds the drift of the few rules that this mode keeps in iptables.
+    fn with_iptables_drift(&mut self, mut drift: Drift, plan: &Plan) -> Result<Drift> {
+        drift.absorb(self.forward.drift(plan)?);
+        drift.absorb(self.localhost.drift()?);
+        drift.absorb(self.gate.drift(plan));
+        Ok(drift)
+    }
+
     /// The tables must not wait for a gate that could not be written.
     fn write_gate(&mut self, plan: &Plan) -> Result<()> {
         self.gate.reconcile(plan);
@@ -122,11 +132,17 @@ impl Dataplane for Nftables {
     }
 
     fn drift(&mut self, plan: &Plan) -> Result<Drift> {
-        let mut drift = self.tables.drift(plan)?;
-        drift.absorb(self.forward.drift(plan)?);
-        drift.absorb(self.localhost.drift()?);
-        drift.absorb(self.gate.drift(plan));
-        Ok(drift)
+        let drift = self.tables.drift(plan)?;
+        self.with_iptables_drift(drift, plan)
+    }
+
+    fn start_check(&mut self, plan: &Plan) -> Result<Drift> {
+        let drift = self.tables.start_check(plan)?;
+        self.with_iptables_drift(drift, plan)
+    }
+
+    fn finish_check(&mut self, plan: &Plan) -> Result<Drift> {
+        self.tables.finish_check(plan)
     }
 
     fn suspend(&mut self) {

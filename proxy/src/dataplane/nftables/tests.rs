@@ -126,8 +126,10 @@ fn any_one_thing_that_is_changed_is_noticed_and_repaired() {
         let right = listing();
         let mut tamper = |script: &str| {
             nft(&[], script);
+            assert!(!tables.passes_audit(), "{script} passed the audit");
             assert!(!tables.drift(&plan).unwrap().is_empty(), "{script} went unnoticed");
             tables.reconcile(&plan).unwrap();
+            assert!(tables.passes_audit(), "after {script}");
             assert_eq!(listing(), right, "after {script}");
             assert_eq!(tables.drift(&plan).unwrap(), Drift::default(), "after {script}");
         };
@@ -195,6 +197,40 @@ fn tampering_just_before_a_change_is_still_noticed() {
         let drift = tables.drift(&new).unwrap();
         let first = "IPv6 nftables set hairpins lacks fd00:f4::1 . fd00:f4::1";
         assert_eq!(drift.examples.first().map(String::as_str), Some(first));
+    });
+}
+
+#[test]
+fn a_large_table_is_checked_while_changes_go_on() {
+    in_new_network(|| {
+        let plan = |first| {
+            let pods = forward(Family::V4, first..first + 2000);
+            plan_of([(cluster_ip(Family::V4, 1), route("big", pods))])
+        };
+        let plans = [plan(0), plan(1)];
+        let mut steps = plans.iter().cycle().tuple_windows();
+        let mut tables = written(&plans[0]);
+        let mut check_after = |script: &str| {
+            nft(&[], script);
+            let mut drift = Drift::default();
+            for (step, (old, new)) in steps.by_ref().enumerate() {
+                tables.apply(&Change::between(old, new), new).unwrap();
+                if step == 0 {
+                    assert!(tables.start_check(new).unwrap().is_empty() && tables.is_auditing());
+                }
+                drift = tables.finish_check(new).unwrap();
+                if !tables.is_auditing() {
+                    break;
+                }
+            }
+            drift.examples
+        };
+        assert_eq!(check_after("add table ip theirs"), [""; 0]);
+        let stray = "10.96.0.33 . tcp . 80 . 0 : 10.9.9.9 . 1";
+        assert_eq!(
+            check_after(&format!("add element ip shunt service-backends-1 {{ {stray} }}")),
+            [format!("IPv4 nftables set service-backends-1 has a stray {stray}")]
+        );
     });
 }
 
@@ -372,6 +408,7 @@ proptest! {
             for (old, new) in [&empty].into_iter().chain(&plans).tuple_windows() {
                 tables.apply(&Change::between(old, new), new).unwrap();
                 assert_eq!(self::tables().drift(new).unwrap(), Drift::default());
+                assert!(tables.passes_audit());
             }
             let stepwise = listing();
             tables.apply(&Change::between(last, &empty), &empty).unwrap();

@@ -1,10 +1,12 @@
 //! Keeps the kernel's tables equal to the plan.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use super::audit::{Audit, WrittenTables, lock};
 use super::compile::CompiledTable;
 use super::edit::{Edit, Edits};
 use super::layout::{
@@ -17,14 +19,18 @@ use crate::net::Family;
 use crate::plan::{Change, Plan};
 use crate::refusals::{self, Reason};
 
+/// Up to this many chains, sets and elements are compared in about a millisecond.
+const MAX_ITEMS_CHECKED_AT_ONCE: usize = 1000;
+
 pub(super) struct TableWriter {
     socket: NftSocket,
     wanted: RuleOptions,
     /// Those of the written tables.
     options: RuleOptions,
-    written: BTreeMap<Family, CompiledTable>,
-    /// A generation of the ruleset at which the kernel was known to equal the plan.
+    written: Arc<WrittenTables>,
+    /// A generation of the ruleset at which the kernel equalled the plan, if the audit passes.
     verified: Option<u32>,
+    audit: Option<Audit>,
 }
 
 /// How much of a table that is already there may be kept.
@@ -43,8 +49,9 @@ impl TableWriter {
             socket,
             wanted: options,
             options,
-            written: BTreeMap::new(),
+            written: Arc::default(),
             verified: None,
+            audit: None,
         })
     }
 
@@ -89,22 +96,69 @@ impl TableWriter {
     }
 
     pub(super) fn apply(&mut self, change: &Change, plan: &Plan) -> Result<()> {
-        let mut transaction = Transaction::on(TABLE);
-        for (family, shared) in &plan.families {
-            let written = self.written.get_mut(family).context("no table has been written yet")?;
-            written.change(change, shared, &mut transaction);
-        }
-        match self.commit(transaction) {
+        match self.write_change(change, plan) {
             Err(error) if self.may_need_priority_tags(&error) => self.reconcile(plan),
             outcome => outcome,
         }
+    }
+
+    fn write_change(&mut self, change: &Change, plan: &Plan) -> Result<()> {
+        let (mut transaction, written) = (Transaction::on(TABLE), Arc::clone(&self.written));
+        let mut written = lock(&written);
+        for (family, shared) in &plan.families {
+            let table = written.get_mut(family).context("no table has been written yet")?;
+            table.change(change, shared, &mut transaction);
+        }
+        self.commit(transaction)
     }
 
     fn may_need_priority_tags(&self, error: &anyhow::Error) -> bool {
         self.options.tags == Tags::InAddresses && error_code(error) == Some(libc::EPERM)
     }
 
+    /// Small tables are compared at once, and large ones are left to an audit.
+    pub(super) fn start_check(&mut self, plan: &Plan) -> Result<Drift> {
+        let drift = self.finish_check(plan)?;
+        if !drift.is_empty() || self.audit.is_some() {
+            return Ok(drift);
+        }
+        let items: usize = lock(&self.written).values().map(|it| it.checksums.items()).sum();
+        if items <= MAX_ITEMS_CHECKED_AT_ONCE {
+            return self.drift(plan);
+        }
+        let generation = Some(self.socket.generation()?);
+        if self.verified != generation {
+            (self.audit, self.verified) = (Some(Audit::start(&self.written)?), generation);
+        }
+        Ok(drift)
+    }
+
+    /// An audit only raises a suspicion. The plan decides, and names the differences.
+    pub(super) fn finish_check(&mut self, plan: &Plan) -> Result<Drift> {
+        let is_finished = self.audit.as_ref().is_some_and(Audit::is_finished);
+        if is_finished && !self.await_audit() { self.drift(plan) } else { Ok(Drift::default()) }
+    }
+
+    /// False if there was one, and it failed.
+    fn await_audit(&mut self) -> bool {
+        let passes = self.audit.take().is_none_or(Audit::passes);
+        self.verified = self.verified.filter(|_| passes);
+        passes
+    }
+
+    #[cfg(test)]
+    pub(super) fn is_auditing(&self) -> bool {
+        self.audit.is_some()
+    }
+
+    /// Whether an audit of the tables as they are now passes.
+    #[cfg(test)]
+    pub(super) fn passes_audit(&self) -> bool {
+        Audit::start(&self.written).unwrap().passes()
+    }
+
     pub(super) fn drift(&mut self, plan: &Plan) -> Result<Drift> {
+        self.await_audit();
         let generation = self.socket.generation()?;
         // The kernel resizes a set in the background, and a dump taken meanwhile may skip
         // elements. So a difference counts only when it is seen twice.
@@ -120,10 +174,10 @@ impl TableWriter {
     }
 
     fn write(&mut self, plan: &Plan, keep: Keep) -> Result<()> {
-        self.verified = None;
+        (self.verified, self.audit) = (None, None);
         let generation = self.socket.generation()?;
         let mut transaction = Transaction::on(TABLE);
-        self.written = self.compare(plan, keep, &mut transaction)?;
+        self.written = Arc::new(self.compare(plan, keep, &mut transaction)?.into());
         if !transaction.is_empty() {
             // The first beat comes with the rules: there may be no gate yet.
             for &family in plan.families.keys() {

@@ -6,9 +6,10 @@ use shunt_maps::{PICK_CLASS, PICK_SEED, PICK_SLOTS};
 use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
 use super::UseCounts;
-use super::elements::{PRIORITY_TAG_PREFIX, SHARD_MASK, ending_in, shard_chain};
+use super::elements::{ending_in, shard_chain};
 use super::refusal;
-use super::sets::{Choice, KeyKind, MASQUERADES, SetId, Tags, Traffic};
+use super::sets::{Choice, KeyKind, MASQUERADES, SHARD_MASK, SetId, Tags, Traffic};
+use super::values::PRIORITY_TAG_PREFIX;
 use crate::config::{DataplaneSettings, Marks};
 use crate::dataplane::nftables::model::Address::{Destination, Source};
 use crate::dataplane::nftables::model::{

@@ -3,21 +3,14 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use itertools::Itertools;
-use sha2::{Digest, Sha256};
 use smol_str::{SmolStr, format_smolstr};
 
 use super::rotations::RotationId;
-use super::sets::{Choice, HashKey, KeyKind, Role, SetId, Tags, Traffic};
+use super::sets::{Choice, HashKey, KeyKind, Role, SHARD_MASK, SetId, Tags, Traffic};
+use super::values::{chosen, entry, hashed, member, priority_tag, tag, target, words};
 use crate::dataplane::nftables::model::{Data, Element, PackedFields};
 use crate::net::Family;
 use crate::plan::{Action, Backend, Frontend, HashTable, Masquerade, Pool, Route, Scheduler};
-
-/// The bits of an address that choose its shard. The kernel lists a set in time that grows with
-/// the square of its size, so one map of all backends could not be read back on a large cluster.
-pub(super) const SHARD_MASK: u8 = 31;
-
-/// The first byte of a priority that is a tag.
-pub(super) const PRIORITY_TAG_PREFIX: u8 = 0x74;
 
 /// What one route puts into one set.
 #[derive(Clone, Copy, Debug)]
@@ -211,53 +204,6 @@ impl RouteElements<'_> {
     }
 }
 
-/// Gives the value that a pick of one of the pool's backends yields.
-pub(super) fn chosen(pool: &Pool, choice: Choice) -> impl Fn(&Backend) -> PackedFields {
-    let sorted = (choice == Choice::Tag).then(|| pool.sorted_backends());
-    move |backend| match &sorted {
-        Some(sorted) => words(tag(backend, sorted)),
-        None if choice == Choice::Backend => target(backend),
-        None => PackedFields::EMPTY.number(priority_tag(backend)),
-    }
-}
-
-fn target(backend: &Backend) -> PackedFields {
-    words(backend.ip).port(backend.port)
-}
-
-/// What stands for `backend` in an address field. That is its own address, unless the pool's
-/// `sorted` backends have a lower port there: then it is a hash, in a range that is never routed.
-/// Pins hold tags, so a tag must not depend on the backend's slot.
-fn tag(backend: &Backend, sorted: &[Backend]) -> IpAddr {
-    let first_at_address = sorted.get(sorted.partition_point(|other| other.ip < backend.ip));
-    if first_at_address == Some(backend) {
-        return backend.ip;
-    }
-    unroutable(hashed(&backend.to_string(), Family::of(backend.ip)))
-}
-
-/// What stands for `backend` in a packet's priority.
-fn priority_tag(backend: &Backend) -> u32 {
-    let digest = Sha256::digest(backend.to_string());
-    u32::from_be_bytes([PRIORITY_TAG_PREFIX, digest[0], digest[1], digest[2]])
-}
-
-fn hashed(text: &str, family: Family) -> IpAddr {
-    let digest = Sha256::digest(text);
-    match family {
-        Family::V4 => Ipv4Addr::from_octets(std::array::from_fn(|index| digest[index])).into(),
-        Family::V6 => Ipv6Addr::from_octets(std::array::from_fn(|index| digest[index])).into(),
-    }
-}
-
-/// Moves an address into 240.0.0.0/8 or 100::/64.
-fn unroutable(address: IpAddr) -> IpAddr {
-    match address {
-        IpAddr::V4(ip) => Ipv4Addr::from_bits(240 << 24 | ip.to_bits() >> 8).into(),
-        IpAddr::V6(ip) => Ipv6Addr::from_bits(0x100 << 112 | ip.to_bits() >> 64).into(),
-    }
-}
-
 fn shard(address: IpAddr) -> u8 {
     let last = match address {
         IpAddr::V4(ip) => ip.octets()[3],
@@ -290,16 +236,4 @@ pub(crate) fn address(address: IpAddr) -> Element {
 
 pub(crate) fn hairpin(backend: IpAddr) -> Element {
     member(words(backend).address(backend))
-}
-
-fn words(address: IpAddr) -> PackedFields {
-    PackedFields::EMPTY.address(address)
-}
-
-fn member(key: PackedFields) -> Element {
-    Element { key, data: Data::None }
-}
-
-pub(super) fn entry(key: PackedFields, value: PackedFields) -> Element {
-    Element { key, data: Data::Value(value) }
 }

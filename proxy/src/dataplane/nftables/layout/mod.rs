@@ -11,6 +11,7 @@ mod rotations;
 mod schedulers;
 mod sets;
 mod use_counts;
+mod values;
 
 use std::collections::BTreeMap;
 

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 use smol_str::{SmolStr, format_smolstr};
 
-use super::elements::{SHARD_MASK, chosen, entry};
-use super::sets::{Choice, SetId, Tags};
+use super::sets::{Choice, SHARD_MASK, SetId, Tags};
+use super::values::{chosen, entry};
 use crate::dataplane::nftables::model::{Chain, Element, Expr, PackedFields};
 use crate::plan::{Action, Pool, Route, Scheduler};
 

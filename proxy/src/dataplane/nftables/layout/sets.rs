@@ -11,6 +11,10 @@ use crate::plan::{Frontend, HashTable, Masquerade, Route};
 /// The limit on affinity pins in one family. Beyond it, new clients are served without a pin.
 const MAX_PINS: u32 = 1 << 20;
 
+/// The bits of an address that choose its shard. The kernel lists a set in time that grows with
+/// the square of its size, so one map of all backends could not be read back on a large cluster.
+pub(super) const SHARD_MASK: u8 = 31;
+
 /// How a frontend is looked up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum KeyKind {
@@ -170,7 +174,7 @@ impl SetId {
         shared.into_iter().chain(KeyKind::ALL.into_iter().flat_map(of_kind))
     }
 
-    pub(super) fn name(self) -> SmolStr {
+    pub(crate) fn name(self) -> SmolStr {
         self.to_smolstr()
     }
 

@@ -2,7 +2,7 @@
 
 /// A NAT chain sees only the first packet of a connection. The kernel runs all NAT chains of a
 /// hook together, by priority, until one translates.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Hook {
     pub point: HookPoint,
     pub priority: i32,
@@ -10,7 +10,7 @@ pub(crate) struct Hook {
     pub is_nat: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum HookPoint {
     Prerouting,
     Input,

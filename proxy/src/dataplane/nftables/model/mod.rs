@@ -46,7 +46,7 @@ pub(super) struct TableSummary {
     pub foreign: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct ChainSummary {
     pub hook: Option<Hook>,
     pub rules: Vec<Fingerprint>,

@@ -16,7 +16,7 @@ pub(crate) enum Object {
 }
 
 /// The kernel's `NFT_OBJECT_*` numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct ObjectKind(pub u32);
 
 impl ObjectKind {
@@ -24,7 +24,7 @@ impl ObjectKind {
     pub(crate) const TIMEOUTS: ObjectKind = ObjectKind(7);
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct ObjectId {
     pub kind: ObjectKind,
     pub name: SmolStr,

@@ -37,7 +37,7 @@ pub(crate) enum Field {
 }
 
 /// A set's definition, in the numbers that the kernel holds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct SetShape {
     pub flags: u32,
     pub key_type: u32,

@@ -104,8 +104,21 @@ impl NftSocket {
         table: &str,
         set: &str,
     ) -> Result<Option<Vec<Element>>> {
-        let read = |all: &mut Vec<_>, reply: &[u8]| all.extend(replies::elements(reply));
-        Ok(self.list_set(TableRef { family, table }, set, read)?.into_iter().collect())
+        let mut elements = Vec::new();
+        self.each_element(family, table, set, |element| elements.push(element))?;
+        Ok(elements.into_iter().collect())
+    }
+
+    /// Visits those elements one by one, with `None` for one that cannot be represented.
+    pub(crate) fn each_element(
+        &mut self,
+        family: Family,
+        table: &str,
+        set: &str,
+        mut visit: impl FnMut(Option<Element>),
+    ) -> Result<()> {
+        let read = |reply: &[u8]| replies::elements(reply).for_each(&mut visit);
+        self.list_set(TableRef { family, table }, set, read)
     }
 
     /// The elements of a set that packets fill, each with the time that it has left.
@@ -115,22 +128,32 @@ impl NftSocket {
         table: &str,
         set: &str,
     ) -> Result<Vec<(Element, Duration)>> {
-        let read = |all: &mut Vec<_>, reply: &[u8]| all.extend(replies::expiring(reply));
-        self.list_set(TableRef { family, table }, set, read)
+        let mut all = Vec::new();
+        self.list_set(TableRef { family, table }, set, |reply| {
+            all.extend(replies::expiring(reply))
+        })?;
+        Ok(all)
     }
 
-    fn list_set<T: Clone>(
+    /// A set that is gone is empty. A commit to any table marks the listing as interrupted, so
+    /// beside a busy program a large set would never be read if that counted. Whoever changes this
+    /// set meanwhile raises the generation, and the next check finds it.
+    fn list_set(
         &mut self,
         table: TableRef<'_>,
         set: &str,
-        read: impl Fn(&mut Vec<T>, &[u8]),
-    ) -> Result<Vec<T>> {
+        mut read: impl FnMut(&[u8]),
+    ) -> Result<()> {
         let mut request = Batch::default();
         table.request(&mut request, libc::NFT_MSG_GETSETELEM, NLM_F_DUMP, |of| {
             of.text(element::LIST_SET, set);
         });
-        let elements = self.fold(&request, Vec::new(), read);
-        elements.with_context(|| format!("cannot read the nftables set {set}"))
+        let read = |_, reply: &[u8]| read(reply.get(NETFILTER_HEADER..).unwrap_or_default());
+        let outcome = self.0.query(&request, read).or_else(|error| match error.kind() {
+            io::ErrorKind::Interrupted | io::ErrorKind::NotFound => Ok(()),
+            _ => Err(error),
+        });
+        outcome.with_context(|| format!("cannot read the nftables set {set}"))
     }
 
     /// The packets that a counter has counted. Zero if there is no such counter.
