@@ -60,8 +60,9 @@ impl UdpEndpoints {
         let Some(new) = new else { return self.endpoints.remove(&frontend).is_some() };
         let old = self.endpoints.insert(frontend, new.clone());
         old.is_none_or(|old| {
-            (old.is_empty() && !new.is_empty())
-                || old.iter().any(|it| new.binary_search(it).is_err())
+            // Both are sorted, so one pass over `new` finds all of `old`.
+            let mut rest = new.iter();
+            (old.is_empty() && !new.is_empty()) || !old.iter().all(|it| rest.any(|new| new == it))
         })
     }
 

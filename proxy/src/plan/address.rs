@@ -50,6 +50,14 @@ pub(crate) struct Backend {
 }
 
 impl Backend {
+    /// Orders the backends of one family as they order themselves, but is faster to compare.
+    pub(super) fn sort_key(&self) -> (u128, u16) {
+        match self.ip {
+            IpAddr::V4(ip) => (ip.to_bits().into(), self.port),
+            IpAddr::V6(ip) => (ip.to_bits(), self.port),
+        }
+    }
+
     pub(crate) fn address(&self) -> SocketAddr {
         SocketAddr::new(self.ip, self.port)
     }

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use itertools::{EitherOrBoth, Itertools};
 use rustc_hash::FxHashMap;
 use smol_str::SmolStr;
 
@@ -228,8 +229,10 @@ impl Planner {
         if let Some(old) = &old {
             self.withdraw(old, unresolved);
         }
-        let Some(new) = new else { return };
         let old = old.map(|old| old.plan).unwrap_or_default();
+        let local_backends = new.as_ref().map_or(&[][..], |new| &new.plan.local_backends);
+        self.count_local_backends(&old.local_backends, local_backends, unresolved);
+        let Some(new) = new else { return };
         if let (Some(refusal), None) = (&new.plan.refusal, &old.refusal) {
             outcome.warnings.push(format!("Service {key}: skipped, because {refusal}"));
         }
@@ -269,10 +272,6 @@ impl Planner {
                 unresolved.new_health_ports.insert(port);
             }
         }
-        for &ip in &plan.local_backends {
-            *self.local_backend_users.entry(ip).or_default() += 1;
-            unresolved.local_backends.insert(ip);
-        }
     }
 
     fn withdraw(
@@ -289,12 +288,25 @@ impl Planner {
             self.health_claims.withdraw(&port, claimant);
             unresolved.health_ports.insert(port);
         }
-        for ip in &plan.local_backends {
-            match self.local_backend_users.get_mut(ip) {
-                Some(users @ 2..) => *users -= 1,
-                _ => drop(self.local_backend_users.remove(ip)),
+    }
+
+    /// A Service's local backends were `old` and are `new`. Both are sorted.
+    fn count_local_backends(
+        &mut self,
+        old: &[IpAddr],
+        new: &[IpAddr],
+        unresolved: &mut Unresolved,
+    ) {
+        for side in old.iter().merge_join_by(new, Ord::cmp) {
+            match side {
+                EitherOrBoth::Both(..) => continue,
+                EitherOrBoth::Right(ip) => *self.local_backend_users.entry(*ip).or_default() += 1,
+                EitherOrBoth::Left(ip) => match self.local_backend_users.get_mut(ip) {
+                    Some(users @ 2..) => *users -= 1,
+                    _ => drop(self.local_backend_users.remove(ip)),
+                },
             }
-            unresolved.local_backends.insert(*ip);
+            unresolved.local_backends.insert(*side.into_left());
         }
     }
 

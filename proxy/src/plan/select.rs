@@ -33,11 +33,18 @@ pub(super) fn candidates<'a>(
             }));
         }
     }
-    candidates.sort_unstable_by_key(|&Candidate { backend, endpoint }| {
+    candidates.sort_unstable_by_key(|candidate| candidate.backend.sort_key());
+    let rank = |&Candidate { endpoint, .. }: &Candidate<'a>| {
         let Endpoint { ready, terminating, serving, locality, hints, .. } = endpoint;
-        (backend, !ready, terminating, !serving, locality, hints.is_none(), hints)
+        (!ready, terminating, !serving, locality, hints.is_none(), hints)
+    };
+    candidates.dedup_by(|other, kept| {
+        let is_duplicate = other.backend == kept.backend;
+        if is_duplicate && rank(other) < rank(kept) {
+            *kept = *other;
+        }
+        is_duplicate
     });
-    candidates.dedup_by_key(|candidate| candidate.backend);
     candidates
 }
 

@@ -28,6 +28,7 @@ const HASH_ENTRIES_PER_SLOT: usize = 13;
 pub(super) struct ServicePlan {
     /// Sorted by frontend, each once.
     pub requests: Box<[RouteRequest]>,
+    /// Sorted, each once.
     pub local_backends: Box<[IpAddr]>,
     pub health: Box<[HealthCheckRequest]>,
     /// Set if the Service is over a limit, and says which. It then asks for nothing.
@@ -77,7 +78,7 @@ pub(super) struct ServiceView<'a> {
 struct PlannedPorts {
     balancing: Balancing,
     requests: Vec<RouteRequest>,
-    local_backends: BTreeSet<IpAddr>,
+    local_backends: Vec<IpAddr>,
     fallbacks: BTreeSet<Fallback>,
 }
 
@@ -129,7 +130,7 @@ impl ServiceView<'_> {
         requests.dedup_by_key(|request| request.frontend);
         ServicePlan {
             requests: requests.into(),
-            local_backends: local_backends.into_iter().collect(),
+            local_backends: local_backends.into_iter().sorted().dedup().collect(),
             health: health.into(),
             refusal: None,
             fallbacks: fallbacks.into_iter().collect(),

@@ -92,8 +92,14 @@ impl<'a> PortEndpoints<'a> {
     ) -> Vec<Member> {
         let out = BTreeSet::from_iter(self.ejected(is_local).iter().map(|it| it.backend));
         let ejected = |&backend| Member { state: MemberState::Ejected, ..Member::serving(backend) };
-        let serving = self.weighted(is_local, &out, fallbacks).into_iter();
-        serving.merge_by(out.iter().map(ejected), |a, b| a.backend < b.backend).collect()
+        let serving = self.weighted(is_local, &out, fallbacks);
+        if out.is_empty() {
+            return serving;
+        }
+        serving
+            .into_iter()
+            .merge_by(out.iter().map(ejected), |a, b| a.backend < b.backend)
+            .collect()
     }
 
     /// The members under policy Cluster, as if none were ejected.

@@ -1,16 +1,17 @@
 //! From a plan or a change to edits. Nothing here touches the kernel.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use super::checksums::{Checksums, Part, hash, schema_items};
 use super::edit::{Edit, Edits, ElementChange, SchemaChange};
 use super::layout::{
-    Rotations, RuleOptions, SetId, TableContents, Tags, UseCounts, hairpin, route_elements,
+    ChangedSlots, Rotations, RouteElements, RuleOptions, SetId, TableContents, Tags, UseCounts,
+    hairpin, route_elements,
 };
 use super::model::{Element, TableSchema, TableSummary};
 use crate::net::Family;
-use crate::plan::{Change, FamilyPlan, Frontend, Route};
+use crate::plan::{Change, FamilyPlan, RouteChange};
 
 /// What is remembered of one family's table. Only its rotations grow with the cluster.
 pub(super) struct CompiledTable {
@@ -106,8 +107,8 @@ impl CompiledTable {
         news().for_each(|route| self.rotations.add(route, tags));
         let new = self.rotations.named_by(olds().chain(news()), tags);
 
-        for set in BTreeSet::from_iter(old.sets().chain(new.sets())) {
-            elements.entry(set).or_default().include(old.elements(set), new.elements(set));
+        for (set, [old, new]) in old.beside(&new) {
+            elements.entry(set).or_default().include(old, new);
         }
         let table =
             |of: Rotations| TableSchema { family, sets: Vec::new(), chains: of.chains().collect() };
@@ -134,14 +135,23 @@ impl CompiledTable {
 
 fn element_changes(change: &Change, family: Family, tags: Tags) -> BTreeMap<SetId, ElementChange> {
     let mut changes = BTreeMap::<SetId, ElementChange>::new();
-    for change in change.routes.iter().filter(|change| change.frontend.family() == family) {
-        let mut new = elements_by_set(&change.frontend, change.new.as_ref(), tags);
-        for (set, old) in elements_by_set(&change.frontend, change.old.as_ref(), tags) {
-            changes.entry(set).or_default().include(old, new.remove(&set).unwrap_or_default());
+    let mut slots = ChangedSlots::default();
+    let routes = change.routes.iter().filter(|change| change.frontend.family() == family);
+    for RouteChange { frontend, old, new } in routes {
+        let [old, mut new]: [Vec<RouteElements<'_>>; 2] = [old, new].map(|route| {
+            route.as_ref().map(|route| route_elements(frontend, route, tags)).unwrap_or_default()
+        });
+        for old in old {
+            let change = changes.entry(old.set).or_default();
+            match new.iter().position(|new| new.set == old.set) {
+                Some(index) => {
+                    let [old, new] = old.beside(&new.swap_remove(index), &mut slots);
+                    change.include(old, new);
+                }
+                None => old.append_to(&mut change.removed),
+            }
         }
-        for (set, new) in new {
-            changes.entry(set).or_default().added.extend(new);
-        }
+        new.iter().for_each(|new| new.append_to(&mut changes.entry(new.set).or_default().added));
     }
     let hairpins = |backends: &[IpAddr]| {
         backends.iter().copied().filter(|ip| family.holds(*ip)).map(hairpin).collect()
@@ -150,18 +160,6 @@ fn element_changes(change: &Change, family: Family, tags: Tags) -> BTreeMap<SetI
     let (removed, added) = (hairpins(&local.removed), hairpins(&local.added));
     changes.insert(SetId::Hairpins, ElementChange { removed, added });
     changes
-}
-
-fn elements_by_set(
-    frontend: &Frontend,
-    route: Option<&Route>,
-    tags: Tags,
-) -> BTreeMap<SetId, Vec<Element>> {
-    let mut sets = BTreeMap::new();
-    for part in route.into_iter().flat_map(|route| route_elements(frontend, route, tags)) {
-        part.append_to(sets.entry(part.set).or_default());
-    }
-    sets
 }
 
 fn push_elements(edits: &mut dyn Edits, family: Family, changes: &BTreeMap<SetId, ElementChange>) {

@@ -1,5 +1,6 @@
 //! Writes to the real kernel and reads back with `nft`. The lab's scenarios test packets.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::num::NonZeroU32;
 use std::process::Command;
@@ -13,7 +14,7 @@ use crate::plan::samples::{
     address, any_scheduled_plan, every_kind, forward, forward_to, forward_weighted, plan_of, range,
     route, scheduled,
 };
-use crate::plan::{Backend, Frontend, PodMatch, Route};
+use crate::plan::{Action, Backend, Balancing, Frontend, Member, PodMatch, Pool, Route};
 use crate::testing::{in_new_network, seeded};
 
 /// Runs a script, and returns what it printed.
@@ -416,6 +417,40 @@ proptest! {
         });
         prop_assert_eq!(stepwise, listing_of(last));
         prop_assert_eq!(emptied, listing_of(&empty));
+    }
+
+    /// Only a part of such a pool's slots is looked at. Some have weights, or share an address.
+    #[test]
+    fn so_do_changes_to_a_large_pool(
+        toggled in prop::collection::vec((0..80u16, prop_oneof![9 => Just(1u16), 1 => Just(2)], 1..3u32), 1..8),
+        first_scheduler in 0..5usize,
+    ) {
+        let backend = |pod, port| Backend { ip: address(Family::V4, 244, pod), port };
+        let mut weights = BTreeMap::from_iter((0..63).map(|pod| (backend(pod, 1), 1)));
+        let plan = |weights: &BTreeMap<Backend, u32>| {
+            let members = weights.iter().map(|(to, weight)| Member { weight: *weight, ..Member::serving(*to) });
+            let routes = [0, 600].map(|seconds| {
+                let name = format!("s{seconds}");
+                let id = route(&name, forward(Family::V4, [1])).action.pool().unwrap().id.clone();
+                let pool = Pool::new(id, Balancing::default(), members.clone().collect()).unwrap();
+                let route = route(&name, Action::Forward(pool.into()));
+                (cluster_ip(Family::V4, seconds), Route { affinity: NonZeroU32::new(seconds.into()), ..route })
+            });
+            if first_scheduler < 4 { scheduled(plan_of(routes), first_scheduler) } else { plan_of(routes) }
+        };
+        in_new_network(|| {
+            let mut old = plan(&weights);
+            let mut tables = written(&old);
+            for &(pod, port, weight) in &toggled {
+                if weights.remove(&backend(pod, port)).is_none() {
+                    weights.insert(backend(pod, port), weight);
+                }
+                let new = plan(&weights);
+                tables.apply(&Change::between(&old, &new), &new).unwrap();
+                old = new;
+            }
+            assert_eq!(self::tables().drift(&old).unwrap(), Drift::default());
+        });
     }
 
     #[test]

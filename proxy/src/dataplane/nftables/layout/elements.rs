@@ -3,8 +3,10 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use itertools::Itertools;
+use rustc_hash::FxHashMap;
 use smol_str::{SmolStr, format_smolstr};
 
+use super::excerpt::Excerpt;
 use super::rotations::RotationId;
 use super::sets::{Choice, HashKey, KeyKind, Role, SHARD_MASK, SetId, Tags, Traffic};
 use super::values::{chosen, entry, hashed, member, priority_tag, tag, target, words};
@@ -18,6 +20,17 @@ pub(crate) struct RouteElements<'a> {
     pub set: SetId,
     frontend: &'a Frontend,
     route: &'a Route,
+}
+
+/// How the slots differ between an old pool and a new one, which several frontends and sets share.
+#[derive(Default)]
+pub(crate) struct ChangedSlots(FxHashMap<[*const Pool; 2], [Excerpt; 2]>);
+
+impl ChangedSlots {
+    fn between(&mut self, old: &Pool, new: &Pool) -> &[Excerpt; 2] {
+        let known = self.0.entry([old, new].map(std::ptr::from_ref));
+        known.or_insert_with(|| Excerpt::differing(old.slots(), new.slots()))
+    }
 }
 
 /// One entry for each set in which the route has elements.
@@ -117,6 +130,40 @@ impl RouteElements<'_> {
     }
 
     pub(crate) fn append_to(&self, elements: &mut Vec<Element>) {
+        let slots = self.followed_pool().map(|pool| Excerpt::whole(pool.slots()));
+        self.append_for(&slots.unwrap_or_default(), elements);
+    }
+
+    /// The elements of this and of `new`, in the same set. Some that both have may be left out.
+    pub(crate) fn beside(&self, new: &Self, changed: &mut ChangedSlots) -> [Vec<Element>; 2] {
+        let (mut before, mut after) = (Vec::new(), Vec::new());
+        if let Some((old_pool, new_pool)) = self.followed_pool().zip(new.followed_pool()) {
+            let [old_slots, new_slots] = changed.between(old_pool, new_pool);
+            self.append_for(old_slots, &mut before);
+            new.append_for(new_slots, &mut after);
+        } else {
+            self.append_to(&mut before);
+            new.append_to(&mut after);
+        }
+        [before, after]
+    }
+
+    /// The pool, if each of these elements follows from the slots at one of its addresses.
+    fn followed_pool(&self) -> Option<&Pool> {
+        match self.set {
+            SetId::Backends(traffic, _)
+            | SetId::Candidates(traffic)
+            | SetId::PriorityCandidates(traffic)
+            | SetId::Tagged(traffic)
+            | SetId::Scheduled(traffic, _, Role::Offers | Role::Slots) => {
+                self.action(traffic).pool()
+            }
+            _ => None,
+        }
+    }
+
+    /// `slots` are of the followed pool.
+    fn append_for(&self, slots: &Excerpt, elements: &mut Vec<Element>) {
         let Frontend { ip, port, protocol } = *self.frontend;
         let key = if self.frontend.is_node_port() { PackedFields::EMPTY } else { words(ip) };
         let key = key.protocol(protocol).port(port);
@@ -126,24 +173,20 @@ impl RouteElements<'_> {
                 let ranges = ranges.filter(|range| range.prefix_len() == length);
                 elements.extend(ranges.map(|range| member(key.address(range.network()))));
             }
-            SetId::Backends(traffic, _) => {
-                self.slot_entries(key, traffic, Choice::Backend, elements)
-            }
+            SetId::Backends(..) => slot_entries(key, slots, Choice::Backend, elements),
             SetId::Affinity(_) => {
                 let name = format!("{}/{protocol}", self.route.service);
                 elements.push(entry(key, words(hashed(&name, Family::of(ip)))));
             }
             SetId::Timeouts(_) => elements.push(member(key.number(self.timeout()))),
-            SetId::Candidates(traffic) => self.slot_entries(key, traffic, Choice::Tag, elements),
-            SetId::Tagged(traffic) => {
-                let sorted = self.action(traffic).sorted_backends();
+            SetId::Candidates(_) => slot_entries(key, slots, Choice::Tag, elements),
+            SetId::Tagged(_) => {
+                let sorted = slots.backends();
                 let backends =
                     sorted.iter().map(|to| (tag(to, &sorted), to)).unique_by(|(tag, _)| *tag);
                 elements.extend(backends.map(|(tag, to)| entry(key.address(tag), target(to))));
             }
-            SetId::PriorityCandidates(traffic) => {
-                self.slot_entries(key, traffic, Choice::PriorityTag, elements);
-            }
+            SetId::PriorityCandidates(_) => slot_entries(key, slots, Choice::PriorityTag, elements),
             SetId::PriorityTagged(traffic) => {
                 let sorted = self.action(traffic).sorted_backends();
                 let backends = sorted.iter().unique_by(|to| priority_tag(to));
@@ -161,10 +204,11 @@ impl RouteElements<'_> {
                         RotationId::of(pool, choice)
                             .map(|id| Element { key, data: Data::Jump(id.chain_name()) }),
                     ),
-                    Role::Offers | Role::Slots => self.slot_entries(key, traffic, choice, elements),
+                    Role::Offers | Role::Slots => slot_entries(key, slots, choice, elements),
                     Role::Hashed(_) => elements.push(member(key)),
                     Role::Table(table) => {
-                        let (value, entries) = (chosen(pool, choice), table.entries(pool));
+                        let slots = Excerpt::whole(pool.slots());
+                        let (value, entries) = (chosen(&slots, choice), table.entries(pool));
                         elements.extend(entries.map(|(at, to)| entry(key.number(at), value(&to))));
                     }
                     Role::SlotCounts => {
@@ -176,18 +220,6 @@ impl RouteElements<'_> {
             SetId::FrontendPins | SetId::Turns(..) => {}
             _ => elements.push(member(key)),
         }
-    }
-
-    fn slot_entries(
-        &self,
-        key: PackedFields,
-        traffic: Traffic,
-        choice: Choice,
-        elements: &mut Vec<Element>,
-    ) {
-        let Some(pool) = self.action(traffic).pool() else { return };
-        let (value, slots) = (chosen(pool, choice), pool.slots().iter().zip(0..));
-        elements.extend(slots.map(|(to, slot)| entry(key.number(slot), value(to))));
     }
 
     fn slots(&self, traffic: Traffic) -> &[Backend] {
@@ -202,6 +234,11 @@ impl RouteElements<'_> {
     fn timeout(&self) -> u32 {
         self.route.affinity.map_or(0, u32::from)
     }
+}
+
+fn slot_entries(key: PackedFields, slots: &Excerpt, choice: Choice, elements: &mut Vec<Element>) {
+    let value = chosen(slots, choice);
+    elements.extend(slots.slots().map(|(slot, to)| entry(key.number(slot), value(&to))));
 }
 
 fn shard(address: IpAddr) -> u8 {

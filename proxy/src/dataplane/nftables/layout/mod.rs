@@ -6,6 +6,7 @@
 
 mod chains;
 mod elements;
+mod excerpt;
 mod refusal;
 mod rotations;
 mod schedulers;
@@ -22,7 +23,7 @@ use crate::plan::{FamilyPlan, Plan};
 pub(super) use chains::{
     HEARTBEAT_CLASS, HEARTBEAT_SECONDS, PICK_COUNTER, RuleOptions, clear_pick,
 };
-pub(super) use elements::{RouteElements, address, hairpin, route_elements};
+pub(super) use elements::{ChangedSlots, RouteElements, address, hairpin, route_elements};
 pub(super) use refusal::chain as refusal_chain;
 pub(super) use rotations::Rotations;
 pub(super) use sets::{SetId, Tags};

@@ -5,9 +5,11 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
+use itertools::Itertools;
 use sha2::{Digest, Sha256};
 use smol_str::{SmolStr, format_smolstr};
 
+use super::excerpt::Excerpt;
 use super::sets::{Choice, SHARD_MASK, SetId, Tags};
 use super::values::{chosen, entry};
 use crate::dataplane::nftables::model::{Chain, Element, Expr, PackedFields};
@@ -54,11 +56,12 @@ impl RotationId {
         Chain { name: self.chain_name(), hook: None, rules }
     }
 
-    fn elements(self, pool: &Pool) -> impl Iterator<Item = Element> {
+    fn elements(self, pool: &Pool, slots: &Excerpt) -> Vec<Element> {
         let [high, low] = self.words;
         let key = PackedFields::EMPTY.number(high).number(low).protocol(pool.id.protocol);
-        let (value, turns) = (chosen(pool, self.choice), self.first_turn..);
-        pool.slots().iter().zip(turns).map(move |(to, turn)| entry(key.number(turn), value(to)))
+        let value = chosen(slots, self.choice);
+        let turn = |(slot, to): (u32, _)| entry(key.number(self.first_turn + slot), value(&to));
+        slots.slots().map(turn).collect()
     }
 }
 
@@ -103,13 +106,22 @@ impl Rotations {
         self.0.keys().map(|id| id.chain_name())
     }
 
-    pub(crate) fn sets(&self) -> impl Iterator<Item = SetId> {
-        self.0.keys().map(|id| id.turns())
-    }
-
     pub(crate) fn elements(&self, set: SetId) -> Vec<Element> {
         let in_set = self.0.iter().filter(|(id, _)| id.turns() == set);
-        in_set.flat_map(|(id, (pool, _))| id.elements(pool)).collect()
+        in_set
+            .flat_map(|(id, (pool, _))| id.elements(pool, &Excerpt::whole(pool.slots())))
+            .collect()
+    }
+
+    /// Each rotation's set, with its elements here and in `new`. Some that both have are left out.
+    pub(crate) fn beside(&self, new: &Rotations) -> Vec<(SetId, [Vec<Element>; 2])> {
+        let turns = |id: &RotationId| {
+            let pools = [self, new].map(|of| of.0.get(id).map(|(pool, _)| pool));
+            let [old, new] = pools.map(|pool| pool.map_or(&[][..], |pool| pool.slots()));
+            let pool = pools[0].or(pools[1])?;
+            Some((id.turns(), Excerpt::differing(old, new).map(|slots| id.elements(pool, &slots))))
+        };
+        self.0.keys().merge(new.0.keys()).dedup().filter_map(turns).collect()
     }
 }
 

@@ -4,17 +4,18 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use sha2::{Digest, Sha256};
 
+use super::excerpt::Excerpt;
 use super::sets::Choice;
 use crate::dataplane::nftables::model::{Data, Element, PackedFields};
 use crate::net::Family;
-use crate::plan::{Backend, Pool};
+use crate::plan::Backend;
 
 /// The first byte of a priority that is a tag.
 pub(super) const PRIORITY_TAG_PREFIX: u8 = 0x74;
 
-/// Gives the value that a pick of one of the pool's backends yields.
-pub(super) fn chosen(pool: &Pool, choice: Choice) -> impl Fn(&Backend) -> PackedFields {
-    let sorted = (choice == Choice::Tag).then(|| pool.sorted_backends());
+/// Gives the value that a pick of one of these slots' backends yields.
+pub(super) fn chosen(slots: &Excerpt, choice: Choice) -> impl Fn(&Backend) -> PackedFields {
+    let sorted = (choice == Choice::Tag).then(|| slots.backends());
     move |backend| match &sorted {
         Some(sorted) => words(tag(backend, sorted)),
         None if choice == Choice::Backend => target(backend),
