@@ -35,6 +35,7 @@ mod idle_connections;
 mod iptables_tools;
 mod ipvs;
 mod ipvs_take_over;
+mod large_pools;
 mod load_balancer;
 mod manifests;
 mod masquerade;
@@ -109,6 +110,7 @@ fn all() -> Vec<shunt_lab::Scenario> {
     scenarios.extend(real_nodes::all());
     scenarios.extend(schedulers::all());
     scenarios.extend(sctp::all());
+    scenarios.extend(large_pools::all());
     scenarios.extend(load_balancer::all());
     scenarios.extend(manifests::all());
     scenarios.extend(masquerade::all());

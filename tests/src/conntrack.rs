@@ -12,6 +12,8 @@ pub struct Tracked {
     pub client: SocketAddr,
     /// What the client connected to, before any translation.
     pub target: SocketAddr,
+    /// Where the connection went, after it.
+    pub server: SocketAddr,
     /// A TCP state such as `ESTABLISHED`. For UDP, `REPLIED` or `UNREPLIED`.
     pub state: String,
     /// Until the entry expires.
@@ -32,7 +34,9 @@ impl Tracked {
             _ => "REPLIED",
         };
         let (client, target) = (end("src=", "sport=")?, end("dst=", "dport=")?);
-        Some(Tracked { client, target, state: state.into(), seconds })
+        let reply = |name: &str| line.rsplit(' ').find_map(|word| word.strip_prefix(name));
+        let server = SocketAddr::new(reply("src=")?.parse().ok()?, reply("sport=")?.parse().ok()?);
+        Some(Tracked { client, target, server, state: state.into(), seconds })
     }
 }
 

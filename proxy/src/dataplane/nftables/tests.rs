@@ -12,7 +12,7 @@ use super::*;
 use crate::net::Protocol;
 use crate::plan::samples::{
     address, any_scheduled_plan, every_kind, forward, forward_to, forward_weighted, plan_of, range,
-    route, scheduled,
+    route, scheduled, with_scheduler,
 };
 use crate::plan::{Action, Backend, Balancing, Frontend, Member, PodMatch, Pool, Route};
 use crate::testing::{in_new_network, seeded};
@@ -88,7 +88,13 @@ fn nft_loads_from_the_text_what_netlink_loads() {
         |_| None,
     ];
     for (first, pods) in pod_matches.into_iter().enumerate() {
-        let mut plan = scheduled(every_kind(), first);
+        let mut plan = every_kind();
+        for (family, seconds) in itertools::iproduct!(Family::ALL, [0, 600]) {
+            let large = route(&format!("large-{seconds}"), forward(family, 0..17));
+            let large = Route { affinity: NonZeroU32::new(seconds.into()), ..large };
+            plan.routes.insert(cluster_ip(family, 1000 + seconds), large);
+        }
+        let mut plan = scheduled(plan, first);
         plan.families.iter_mut().for_each(|(family, shared)| shared.pods = pods(*family));
         let v4 = plan.families.get_mut(&Family::V4).unwrap();
         v4.localhost_node_ports = v4.pods.as_ref().and("127.0.0.0/8".parse().ok());
@@ -248,6 +254,30 @@ fn the_rules_do_not_grow_with_the_services() {
             .table(RuleOptions::plain(&DataplaneSettings::default()))
     };
     assert_eq!(table(100), table(2000));
+}
+
+#[test]
+fn the_rules_do_not_grow_with_the_distinct_counts() {
+    // In one shard: counts up to 17, and then every `step`th up to 400.
+    let chains = |step, affinity, scheduler| {
+        let counts = (1..=17).chain((18..400).step_by(step)).chain([400]);
+        let plan = plan_of(counts.map(|count: u16| {
+            let route = route(&format!("s{count}"), forward(Family::V4, 0..count));
+            let action = with_scheduler(scheduler, &route.action);
+            (cluster_ip(Family::V4, count * 32), Route { affinity, action, ..route })
+        }));
+        let contents = layout::TableContents::of(&plan, Family::V4, layout::Tags::InAddresses);
+        contents.unwrap().table(RuleOptions::plain(&DataplaneSettings::default())).chains
+    };
+    for (affinity, scheduler) in itertools::iproduct!(
+        [None, NonZeroU32::new(600)],
+        [Scheduler::Default, Scheduler::FlowHash]
+    ) {
+        assert_eq!(chains(2, affinity, scheduler), chains(100, affinity, scheduler));
+    }
+    let picks =
+        chains(2, None, Scheduler::Default).into_iter().find(|it| it.name == "service-pick-0");
+    assert_eq!(picks.unwrap().rules.len(), 3 + 16);
 }
 
 #[test]

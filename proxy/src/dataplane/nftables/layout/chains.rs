@@ -9,6 +9,7 @@ use super::UseCounts;
 use super::elements::{ending_in, shard_chain};
 use super::refusal;
 use super::sets::{Choice, KeyKind, MASQUERADES, SHARD_MASK, SetId, Tags, Traffic};
+use super::size::SizeClass;
 use super::values::PRIORITY_TAG_PREFIX;
 use crate::config::{DataplaneSettings, Marks};
 use crate::dataplane::nftables::model::Address::{Destination, Source};
@@ -224,7 +225,8 @@ impl Builder<'_> {
         if traffic == Traffic::MAIN {
             for set in self.use_counts.sets() {
                 if let SetId::Backends(_, Some(shard)) = set {
-                    self.add(shard_chain(shard), self.pick_backend(traffic, set));
+                    let rules = self.pick_backend(traffic, set);
+                    self.add(shard_chain(shard), rules);
                 }
             }
             let shard = Expr::Masked(Destination, ending_in(SHARD_MASK, self.family));
@@ -237,12 +239,13 @@ impl Builder<'_> {
         rules
     }
 
-    fn pick_backend(&self, traffic: Traffic, slots: SetId) -> Vec<Rule> {
+    fn pick_backend(&mut self, traffic: Traffic, slots: SetId) -> Vec<Rule> {
         let frontend = frontend(traffic.kind);
         let picked = self.picked(traffic, &frontend, slots).map(|(has_pick, backend)| {
             rule([has_pick, Statement::CountedDnat(backend, pick_counter())])
         });
-        let drawn = self.pick(frontend, slots, |backend| rule([Statement::Dnat(backend)]));
+        let drawn =
+            self.pick(traffic, &frontend, slots, |backend| rule([Statement::Dnat(backend)]));
         picked.into_iter().chain(drawn).collect()
     }
 
@@ -265,15 +268,31 @@ impl Builder<'_> {
         })
     }
 
-    /// One rule per slot count in use, from the highest down. Each looks up a random slot below its
-    /// count. A frontend fills slots 0 to `n - 1`, so a rule for a higher count either misses or
-    /// hits each slot equally often, and the rule for `n` always hits. A last rule tries slot 0, in
-    /// case the frontend shrank while the packet was in this chain.
-    fn pick(&self, frontend: Expr, slots: SetId, take: impl Fn(Expr) -> Rule) -> Vec<Rule> {
-        let counts = self.use_counts.numbers(slots).rev().filter(|count| *count > 1);
-        let counts = counts.chain(self.use_counts.uses(slots).then_some(1));
-        let draws = counts.map(|count| frontend.and(Expr::Random(count)).lookup(slots.name()));
-        draws.map(take).collect()
+    /// A large frontend goes to the chain of its size class. For the others there is one rule per
+    /// slot count in use, from the highest down. Each looks up a random slot below its count. A
+    /// frontend fills slots 0 to `n - 1`, so a rule for a higher count either misses or hits each
+    /// slot equally often, and the rule for `n` always hits. A last rule tries slot 0, in case the
+    /// frontend's size changed while the packet was in these chains.
+    fn pick(
+        &mut self,
+        traffic: Traffic,
+        frontend: &Expr,
+        slots: SetId,
+        take: impl Fn(Expr) -> Rule,
+    ) -> Vec<Rule> {
+        let draw = |modulus| take(frontend.and(Expr::Random(modulus)).lookup(slots.name()));
+        let (use_counts, mut rules) = (self.use_counts, Vec::new());
+        let classes = || use_counts.numbers(slots).map(SizeClass);
+        for class @ SizeClass(limit) in classes().filter(|class| !class.is_exact()) {
+            let draws = class.moduli().map(draw).collect();
+            let chain = self.add(format_smolstr!("{slots}-to-{limit}"), draws);
+            let sized = frontend.and(Expr::Constant(limit));
+            rules.push(rule([Statement::In(sized, SetId::Sizes(traffic).name()), jump(chain)]));
+        }
+        let counts = classes().rev().filter(|class| class.is_exact() && class.0 > 1);
+        let counts = counts.map(|class| class.0).chain(use_counts.uses(slots).then_some(1));
+        rules.extend(counts.map(draw));
+        rules
     }
 
     /// Affinity needs the result of one lookup as the key of the next, and nftables has no
@@ -302,7 +321,7 @@ impl Builder<'_> {
                 (Statement::Rewrite(Destination, tag), Statement::Use(pick_counter()));
             rule([has_pick, take, count, jump(pinned.clone())])
         }));
-        rules.extend(self.pick(frontend, candidates, try_tag));
+        rules.extend(self.pick(traffic, &frontend, candidates, try_tag));
         self.finish_affinity(traffic, Choice::Tag, rules, pinned)
     }
 
@@ -320,7 +339,7 @@ impl Builder<'_> {
 
         let try_tag = |tag| rule([Statement::SetPriority(tag), jump(pinned.clone())]);
         let mut rules = vec![try_tag(key.lookup(pins))];
-        rules.extend(self.pick(frontend, SetId::PriorityCandidates(traffic), try_tag));
+        rules.extend(self.pick(traffic, &frontend, SetId::PriorityCandidates(traffic), try_tag));
         self.finish_affinity(traffic, Choice::PriorityTag, rules, pinned)
     }
 

@@ -9,10 +9,11 @@ use smol_str::{SmolStr, format_smolstr};
 use super::excerpt::Excerpt;
 use super::rotations::RotationId;
 use super::sets::{Choice, HashKey, KeyKind, Role, SHARD_MASK, SetId, Tags, Traffic};
+use super::size::SizeClass;
 use super::values::{chosen, entry, hashed, member, priority_tag, tag, target, words};
 use crate::dataplane::nftables::model::{Data, Element, PackedFields};
 use crate::net::Family;
-use crate::plan::{Action, Backend, Frontend, HashTable, Masquerade, Pool, Route, Scheduler};
+use crate::plan::{Action, Frontend, HashTable, Masquerade, Pool, Route, Scheduler};
 
 /// What one route puts into one set.
 #[derive(Clone, Copy, Debug)]
@@ -102,13 +103,17 @@ fn add_pick_sets(
         Scheduler::LeastConnections => sets.extend([Role::Rotations, Role::Offers].map(set)),
         Scheduler::SourceHash => sets.extend(hashed(HashKey::Source)),
         Scheduler::FlowHash => sets.extend(hashed(HashKey::Flow)),
-        Scheduler::Default | Scheduler::Random => sets.push(match choice {
-            Choice::Backend => {
-                SetId::Backends(traffic, (traffic == Traffic::MAIN).then(|| shard(frontend.ip)))
-            }
-            Choice::Tag => SetId::Candidates(traffic),
-            Choice::PriorityTag => SetId::PriorityCandidates(traffic),
-        }),
+        Scheduler::Default | Scheduler::Random => {
+            let is_large = !SizeClass::of(pool.slots().len()).is_exact();
+            sets.extend(is_large.then_some(SetId::Sizes(traffic)));
+            sets.push(match choice {
+                Choice::Backend => {
+                    SetId::Backends(traffic, (traffic == Traffic::MAIN).then(|| shard(frontend.ip)))
+                }
+                Choice::Tag => SetId::Candidates(traffic),
+                Choice::PriorityTag => SetId::PriorityCandidates(traffic),
+            });
+        }
     }
 }
 
@@ -119,9 +124,9 @@ impl RouteElements<'_> {
             SetId::Backends(traffic, _)
             | SetId::Candidates(traffic)
             | SetId::PriorityCandidates(traffic)
-            | SetId::Scheduled(traffic, _, Role::SlotCounts) => self.slots(traffic).len() as u32,
+            | SetId::Scheduled(traffic, _, Role::SlotCounts) => self.size(traffic),
             SetId::Timeouts(_) => self.timeout(),
-            SetId::Sources(..) | SetId::Affinity(_) | SetId::Tagged(_) => 0,
+            SetId::Sources(..) | SetId::Sizes(_) | SetId::Affinity(_) | SetId::Tagged(_) => 0,
             SetId::FrontendPins | SetId::PriorityTagged(_) | SetId::Direct => 0,
             SetId::Scheduled(..) | SetId::Turns(..) => 0,
             _ => return None,
@@ -178,6 +183,7 @@ impl RouteElements<'_> {
                 let name = format!("{}/{protocol}", self.route.service);
                 elements.push(entry(key, words(hashed(&name, Family::of(ip)))));
             }
+            SetId::Sizes(traffic) => elements.push(member(key.number(self.size(traffic)))),
             SetId::Timeouts(_) => elements.push(member(key.number(self.timeout()))),
             SetId::Candidates(_) => slot_entries(key, slots, Choice::Tag, elements),
             SetId::Tagged(_) => {
@@ -211,9 +217,7 @@ impl RouteElements<'_> {
                         let (value, entries) = (chosen(&slots, choice), table.entries(pool));
                         elements.extend(entries.map(|(at, to)| entry(key.number(at), value(&to))));
                     }
-                    Role::SlotCounts => {
-                        elements.push(member(key.number(pool.slots().len() as u32)))
-                    }
+                    Role::SlotCounts => elements.push(member(key.number(self.size(traffic)))),
                 }
             }
             // Packets fill the one, and the other's elements belong to pools.
@@ -222,8 +226,8 @@ impl RouteElements<'_> {
         }
     }
 
-    fn slots(&self, traffic: Traffic) -> &[Backend] {
-        self.action(traffic).backends()
+    fn size(&self, traffic: Traffic) -> u32 {
+        SizeClass::of(self.action(traffic).backends().len()).0
     }
 
     fn action(&self, traffic: Traffic) -> &Action {

@@ -11,6 +11,7 @@ mod refusal;
 mod rotations;
 mod schedulers;
 mod sets;
+mod size;
 mod use_counts;
 mod values;
 

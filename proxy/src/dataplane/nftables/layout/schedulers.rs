@@ -5,11 +5,14 @@ use smol_str::{SmolStr, format_smolstr};
 
 use super::chains::{Builder, frontend, goto, jump, original_frontend, pick_counter, rule};
 use super::sets::{Choice, HashKey, Role, SetId, Traffic};
+use super::size::SizeClass;
 use crate::dataplane::nftables::model::Address::{Destination, Source};
 use crate::dataplane::nftables::model::{Expr, Rule, Statement, Verdict};
 use crate::plan::HashTable;
 
 const RETURN: Statement = Statement::Verdict(Verdict::Return);
+/// Above the seeds of the hash tables' lookups.
+const FIRST_CLASS_SEED: u32 = 1000;
 
 impl Choice {
     /// Translates to the backend that `lookup` finds, or returns with its tag in place.
@@ -66,7 +69,7 @@ impl Builder<'_> {
     }
 
     /// Tries each lookup of the hash tables, and then a plain hash over the slots. That has a chain
-    /// of its own, so that a new count of slots does not rewrite all the lookups.
+    /// of its own, so that a new size class does not rewrite all the lookups.
     fn hash(&mut self, traffic: Traffic, choice: Choice, key: HashKey) -> SmolStr {
         let (set, frontend) =
             (|role| SetId::Scheduled(traffic, choice, role), choice.frontend(traffic));
@@ -74,14 +77,25 @@ impl Builder<'_> {
         let hash = |modulus, seed| Expr::Hash { of: choice.client(key), modulus, seed };
         let name = set(Role::Hashed(key)).name();
 
-        let by_count = self.use_counts.numbers(set(Role::SlotCounts)).map(|count| {
-            let counted = frontend.and(Expr::Constant(count));
-            let mut rule = take(Role::Slots, hash(count, 0));
-            rule.0.insert(0, Statement::In(counted, set(Role::SlotCounts).name()));
-            rule
-        });
-        // For a packet that was in the chain while its frontend's count changed.
-        let rest = by_count.chain([take(Role::Slots, Expr::Constant(0))]).collect();
+        // For a packet that was in these chains while its frontend's size changed.
+        let first_slot = take(Role::Slots, Expr::Constant(0));
+        let mut rest = Vec::new();
+        for class @ SizeClass(limit) in
+            self.use_counts.numbers(set(Role::SlotCounts)).map(SizeClass)
+        {
+            let Rule(mut statements) = if class.is_exact() {
+                take(Role::Slots, hash(limit, 0))
+            } else {
+                let tries = class.moduli().zip(FIRST_CLASS_SEED..);
+                let tries = tries.map(|(modulus, seed)| take(Role::Slots, hash(modulus, seed)));
+                let tries = tries.chain([first_slot.clone()]).collect();
+                rule([goto(self.add(format_smolstr!("{name}-to-{limit}"), tries))])
+            };
+            let sized = frontend.and(Expr::Constant(limit));
+            statements.insert(0, Statement::In(sized, set(Role::SlotCounts).name()));
+            rest.push(Rule(statements));
+        }
+        rest.push(first_slot);
         let rest = self.add(format_smolstr!("{name}-rest"), rest);
 
         let lookups = HashTable::lookups()

@@ -73,6 +73,8 @@ pub(crate) enum SetId {
     Sources(KeyKind, u8),
     /// A frontend and a slot, to a backend. [`Traffic::MAIN`] has a map per shard.
     Backends(Traffic, Option<u8>),
+    /// A frontend that draws from more than 16 slots, and its size class.
+    Sizes(Traffic),
     /// A frontend with affinity, to its Service port's tag.
     Affinity(Traffic),
     /// A frontend and the timeout of its pins.
@@ -134,7 +136,7 @@ pub(crate) enum Role {
     Table(HashTable),
     /// A hashed frontend and a slot, to a choice.
     Slots,
-    /// A hashed frontend and its count of slots.
+    /// A hashed frontend and its size class.
     SlotCounts,
 }
 
@@ -195,7 +197,9 @@ impl SetId {
             SetId::Sources(kind, _) => (kind.key(&[Address]), DataType::None),
             SetId::Backends(traffic, _) => (traffic.kind.key(&[Number]), backend),
             SetId::Affinity(traffic) => (traffic.kind.key(&[]), tag),
-            SetId::Timeouts(traffic) => (traffic.kind.key(&[Number]), DataType::None),
+            SetId::Timeouts(traffic) | SetId::Sizes(traffic) => {
+                (traffic.kind.key(&[Number]), DataType::None)
+            }
             SetId::Candidates(traffic) => (traffic.kind.key(&[Number]), tag),
             SetId::Tagged(traffic) => (traffic.kind.key(&[Address]), backend),
             SetId::FrontendPins => (vec![Number; 2], DataType::Fields(&[Priority])),
@@ -290,6 +294,7 @@ impl fmt::Display for SetId {
             SetId::Sources(kind, length) => write!(f, "{kind}-sources-{length}"),
             SetId::Backends(traffic, None) => write!(f, "{traffic}-backends"),
             SetId::Backends(traffic, Some(shard)) => write!(f, "{traffic}-backends-{shard}"),
+            SetId::Sizes(traffic) => write!(f, "{traffic}-sizes"),
             SetId::Affinity(traffic) => write!(f, "{traffic}-affinity"),
             SetId::Timeouts(traffic) => write!(f, "{traffic}-timeouts"),
             SetId::Candidates(traffic) => write!(f, "{traffic}-candidates"),

@@ -10,7 +10,7 @@ use super::sets::{SetId, Tags};
 use crate::plan::{Frontend, Route};
 
 /// Counts the routes that use each optional rule. A rule is identified by the set that it looks
-/// up and a number, which is a count of slots or a timeout.
+/// up and a number, which is a size class or a timeout.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct UseCounts(BTreeMap<(SetId, u32), usize>);
 
