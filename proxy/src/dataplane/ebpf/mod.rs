@@ -54,13 +54,17 @@ pub(crate) fn render(plan: &Plan, _settings: &DataplaneSettings, family: Option<
     picks::render(plan, family)
 }
 
-/// Compiles the whole plan's map entries, and returns what does so for a change. For benchmarks.
+/// Compiles the whole plan's table and map entries, and returns what does so for a change. For
+/// benchmarks.
 #[cfg(feature = "benchmarks")]
-pub(crate) fn dry_run(plan: &Plan, _: &DataplaneSettings) -> super::Compiler {
+pub(crate) fn dry_run(plan: &Plan, settings: &DataplaneSettings) -> super::Compiler {
     use std::hint::black_box;
 
+    let mut slow = nftables::dry_run(plan, settings);
     black_box(picks::entries(plan).collect::<Vec<_>>());
-    Box::new(|change, _| black_box(picks::changes(change).collect::<Vec<_>>()).len())
+    Box::new(move |change, plan| {
+        slow(change, plan) + black_box(picks::changes(change).collect::<Vec<_>>()).len()
+    })
 }
 
 /// Passes every program through this kernel's verifier, and attaches and pins nothing.
