@@ -152,6 +152,8 @@ impl Backend {
     pub const SILENT: u16 = 2;
     /// It is on this node.
     pub const LOCAL: u16 = 3;
+    /// It was on this node. Nodes that have not heard of that yet still send it packets.
+    pub const LEFT: u16 = 4;
 }
 
 /// The value of `direct_flows`: a connection that this node's conntrack has. With a source port of

@@ -131,7 +131,7 @@ fn no_new_connection_fails_during_a_rolling_update(lab: &Lab) -> Result<()> {
     let servers = pods.iter().map(|pod| pod.name().to_owned()).collect();
     let load = Load { servers, held: 0, pause: Duration::from_millis(3) };
     let probes = edge.probes(web.load_balancer());
-    let traffic: Vec<_> = probes[..1].iter().map(|it| it.keep_up(load.clone())).try_collect()?;
+    let traffic: Vec<_> = probes.iter().map(|it| it.keep_up(load.clone())).try_collect()?;
     for ((old, new), proxy) in
         pods.into_iter().tuple_windows().zip([&lab.proxy, &lab.proxy_b].into_iter().cycle())
     {

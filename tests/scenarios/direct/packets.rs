@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use itertools::{Itertools, iproduct};
-use shunt_lab::{Edge, Flow, Host, Lab, Network, Service, eventually};
+use shunt_lab::{Edge, Family, Flow, Host, Lab, Network, Service, eventually};
 
 use super::networks::Pods;
 use crate::packets::is_answered_in_fragments;
@@ -77,9 +77,20 @@ pub fn narrow_links_are_discovered(lab: &Lab, edge: &Edge, pods: Pods) -> Result
     // The datagram that meets the narrow link is lost, as on any path.
     let retried = |flow: &mut Flow, up, down| {
         eventually(|| flow.exchange(up, down, Duration::from_millis(50)).answer())
+            .with_context(|| format!("{flow}, with {up} bytes up and {down} down"))
     };
     forget_path_mtus(lab, &edge.client)?;
-    is_direct(lab, edge, retried(&mut udp.open()?, 0, 1350)?.source.ip())?;
+    if (pods, lab.family) == (Pods::Bridged, Family::V6) {
+        // With or without a Service, br_netfilter joins the pod's fragments and forgets their size.
+        udp.open()?.exchange(0, 1350, Duration::from_millis(50));
+    } else {
+        is_direct(lab, edge, retried(&mut udp.open()?, 0, 1350)?.source.ip())?;
+    }
+    eventually(|| {
+        let route = lab.a2.inspect(&format!("ip route get {client}"))?;
+        ensure!(route.contains("mtu 1300"), "the backend was told no MTU for UDP: {route}");
+        Ok(())
+    })?;
     is_told_too_big(lab, || retried(&mut udp.open()?, 1350, 0).map(drop))
 }
 

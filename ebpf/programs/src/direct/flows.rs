@@ -18,7 +18,9 @@ pub fn recognise(packet: &Summary, now: Seconds) -> Option<&'static Known> {
         _ => known.is_over(tuple, now),
     };
     // A UDP flow leaves a backend that has gone.
-    let is_orphan = || known.pick != 0 && maps::backend(tuple.target(), known.pick).is_none();
+    let has_left = |it: &Backend| it.state == Backend::LEFT;
+    let is_orphan =
+        || known.pick != 0 && maps::backend(tuple.target(), known.pick).is_none_or(has_left);
     if is_over || (!tuple.is_tcp() && is_orphan()) {
         maps::forget(tuple);
         return None;

@@ -52,7 +52,8 @@ pub fn write<I: Ip>(
 pub fn is_genuine(wrapper: &Wrapper, frontend: Endpoint, destination: &Address) -> bool {
     maps::backend(frontend, wrapper.addressee()).is_some_and(|backend| {
         let wrong = (backend.token[0] ^ wrapper.token[0]) | (backend.token[1] ^ wrapper.token[1]);
-        wrong == 0 && backend.state == Backend::LOCAL && same(&backend.address, destination)
+        let is_here = matches!(backend.state, Backend::LOCAL | Backend::LEFT);
+        wrong == 0 && is_here && same(&backend.address, destination)
     })
 }
 

@@ -79,7 +79,7 @@ impl Backends {
             let (old, token) = (peer.entry, bytemuck::cast(member.token));
             let state = match member.is_local {
                 true => Backend::LOCAL,
-                false if old.token == token && old.state != Backend::LOCAL => old.state,
+                false if old.token == token && !is_here(&old) => old.state,
                 false => Backend::UNHEARD,
             };
             let takes_new_connections = (member.weight > 0).into();
@@ -107,15 +107,23 @@ impl Backends {
         reached.map(|(id, _)| *id).filter(|id| !direct.has(*id)).collect()
     }
 
-    /// From now on the backend gets only the packets of open connections, and no probe.
-    pub(super) fn let_linger(&mut self, key: Part) -> Result<()> {
-        let peer = self.peers.get_mut(&key.frontend).and_then(|it| it.get_mut(&key.number));
-        let Some(peer) = peer.filter(|it| it.left.is_none()) else { return Ok(()) };
-        (peer.ends, peer.left, peer.entry.takes_new_connections) = (None, Some(Instant::now()), 0);
-        if peer.entry.state != Backend::LOCAL {
-            peer.entry.state = Backend::SILENT;
+    /// Deals with the backends that have left `direct`. One on another node stays only if a slot has
+    /// `remembered` it, for the packets of its open connections. One on this node always stays, so
+    /// that the packets which others still send it are passed on.
+    pub(super) fn dismiss(
+        &mut self,
+        frontend: Endpoint,
+        direct: &Direct,
+        remembered: &FxHashSet<BackendId>,
+    ) -> Result<()> {
+        self.retain(frontend, |id, it| direct.has(id) || remembered.contains(&id) || is_here(it))?;
+        let peers = self.peers.get_mut(&frontend).into_iter().flatten();
+        for (&number, peer) in peers.filter(|(id, it)| !direct.has(**id) && it.left.is_none()) {
+            (peer.ends, peer.left) = (None, Some(Instant::now()));
+            let state = if is_here(&peer.entry) { Backend::LEFT } else { Backend::SILENT };
+            peer.set_state(state, Part { frontend, number }, &mut self.map)?;
         }
-        maps::insert(&mut self.map, &key, &peer.entry).map(drop)
+        Ok(())
     }
 
     /// The programs skip a slot's owner that is not in the map.
@@ -137,10 +145,10 @@ impl Backends {
     pub(super) fn retain(
         &mut self,
         frontend: Endpoint,
-        stays: impl Fn(BackendId) -> bool,
+        stays: impl Fn(BackendId, &Backend) -> bool,
     ) -> Result<()> {
         let Entry::Occupied(mut peers) = self.peers.entry(frontend) else { return Ok(()) };
-        for (number, _) in peers.get_mut().extract_if(|id, _| !stays(*id)) {
+        for (number, _) in peers.get_mut().extract_if(|id, it| !stays(*id, &it.entry)) {
             maps::remove(&mut self.map, &Part { frontend, number })?;
         }
         if peers.get().is_empty() {
@@ -200,6 +208,10 @@ impl Backends {
         }
         Ok(())
     }
+}
+
+fn is_here(backend: &Backend) -> bool {
+    matches!(backend.state, Backend::LOCAL | Backend::LEFT)
 }
 
 fn send(

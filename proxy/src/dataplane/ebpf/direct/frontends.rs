@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rustc_hash::FxHashSet;
-use shunt_maps::direct::{self as shared, Known, MAX_FRONTENDS, Part};
+use shunt_maps::direct::{self as shared, Known, MAX_FRONTENDS};
 use shunt_maps::{Endpoint, Tuple};
 
 use super::backends::Backends;
@@ -113,7 +113,7 @@ impl Frontends {
     ) -> Result<()> {
         let pool = route.action.pool();
         backends.add(key, direct)?;
-        let lingering = self.slots.write(key, direct, &backends.lingering(key, direct))?;
+        let remembered = self.slots.write(key, direct, &backends.lingering(key, direct))?;
         let hashes_source = pool.is_some_and(|it| it.balancing.scheduler == Scheduler::SourceHash);
         let affinity = route.affinity.map(|it| Duration::from_secs(it.get().into()));
         let entry = shared::Frontend {
@@ -125,10 +125,7 @@ impl Frontends {
             is_retired: 0,
         };
         self.map.insert(key, entry, 0)?;
-        for &number in &lingering {
-            backends.let_linger(Part { frontend: key, number })?;
-        }
-        backends.retain(key, |id| direct.has(id) || lingering.contains(&id))
+        backends.dismiss(key, direct, &remembered)
     }
 
     fn remove(&mut self, frontend: Frontend, backends: &mut Backends) -> Result<()> {
@@ -136,7 +133,7 @@ impl Frontends {
         self.written.remove(&frontend);
         maps::remove(&mut self.map, &key)?;
         self.slots.remove(key);
-        backends.retain(key, |_| false)
+        backends.retain(key, |_, _| false)
     }
 
     /// Tells the program which connections to these frontends conntrack already has, so that it
