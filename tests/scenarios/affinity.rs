@@ -33,7 +33,7 @@ fn pins(lab: &Lab, target: SocketAddr) -> Result<Vec<String>> {
     sources.map(|source| Ok(lab.outside.tcp(target).from(source).answer()?.server)).collect()
 }
 
-fn every_client_sticks_on_every_frontend(lab: &Lab) -> Result<()> {
+pub fn every_client_sticks_on_every_frontend(lab: &Lab) -> Result<()> {
     let pods = [&lab.a1, &lab.a2, &lab.b1];
     let web = lab.service("web").every_frontend().affinity(LONG).endpoints(pods);
     lab.apply(&web)?;
@@ -58,7 +58,7 @@ fn one_pin_holds_for_all_frontends(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-fn clients_are_pinned_one_by_one(lab: &Lab) -> Result<()> {
+pub fn clients_are_pinned_one_by_one(lab: &Lab) -> Result<()> {
     let web = lab.service("web").affinity(LONG).endpoints([&lab.a1, &lab.a2, &lab.b1, &lab.b2]);
     lab.apply(&web)?;
     let pins = pins(lab, web.cluster_ip())?;
@@ -66,7 +66,7 @@ fn clients_are_pinned_one_by_one(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-fn pins_survive_other_changes(lab: &Lab) -> Result<()> {
+pub fn pins_survive_other_changes(lab: &Lab) -> Result<()> {
     let web = lab.service("web").affinity(LONG).endpoints([&lab.a2, &lab.b1]);
     lab.apply(&web)?;
     let before = pins(lab, web.cluster_ip())?;
@@ -77,7 +77,7 @@ fn pins_survive_other_changes(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-fn a_pin_goes_with_its_endpoint(lab: &Lab) -> Result<()> {
+pub fn a_pin_goes_with_its_endpoint(lab: &Lab) -> Result<()> {
     let web = lab.service("web").affinity(LONG);
     let probes = lab.probes(&[&lab.pod, &lab.outside], &[web.cluster_ip()]);
     lab.apply(&web.endpoints([&lab.a1]))?;
@@ -94,7 +94,7 @@ fn a_pin_goes_with_its_endpoint(lab: &Lab) -> Result<()> {
     probes.iter().try_for_each(|probe| probe.reaches(&[&lab.b2]).map(drop))
 }
 
-fn a_returning_endpoint_does_not_take_its_pins_back(lab: &Lab) -> Result<()> {
+pub fn a_returning_endpoint_does_not_take_its_pins_back(lab: &Lab) -> Result<()> {
     let web = lab.service("web").affinity(LONG);
     let probe = lab.outside.tcp(web.cluster_ip());
     for only in [&lab.a1, &lab.b1] {
@@ -145,7 +145,7 @@ fn turning_affinity_on_and_off_takes_effect(lab: &Lab) -> Result<()> {
 }
 
 /// IPVS holds a pin for as long as it remembers any of its connections, which is minutes.
-fn a_pin_lasts_while_it_is_used_and_then_times_out(lab: &Lab) -> Result<()> {
+pub fn a_pin_lasts_while_it_is_used_and_then_times_out(lab: &Lab) -> Result<()> {
     let timeout = Duration::from_secs(1);
     let web = lab.service("web").endpoints([&lab.a1, &lab.a2, &lab.b1, &lab.b2]);
     lab.apply(&web.affinity(LONG))?;
@@ -177,7 +177,7 @@ fn esipp_with_affinity_sticks_to_one_local_backend(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-fn esipp_with_affinity_ignores_an_earlier_pin_to_a_remote_backend(lab: &Lab) -> Result<()> {
+pub fn esipp_with_affinity_ignores_an_earlier_pin_to_a_remote_backend(lab: &Lab) -> Result<()> {
     let web = lab.service("web").type_load_balancer().affinity(LONG);
     let probes = lab.probes(&[&lab.outside], &web.outer_frontends(&lab.node_a));
     lab.apply(&web.endpoints([&lab.b1]))?;

@@ -1,6 +1,7 @@
 //! Every scenario. Each file covers one topic and lists its own in `all`.
 
 mod affinity;
+mod affinity_in_sets;
 mod annotations;
 mod api_server;
 mod bad_input;
@@ -71,6 +72,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
 fn all() -> Vec<shunt_lab::Scenario> {
     let mut scenarios = Vec::new();
     scenarios.extend(affinity::all());
+    scenarios.extend(affinity_in_sets::all());
     scenarios.extend(annotations::all());
     scenarios.extend(api_server::all());
     scenarios.extend(bad_input::all());

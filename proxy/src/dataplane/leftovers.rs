@@ -107,6 +107,7 @@ fn remove_all_but(
     }
     if kept != Some(Mode::Iptables) {
         iptables::remove_counters();
+        outcomes.push(iptables::remove_pin_sets());
     }
     outcomes.push(match kept {
         None => ipvs::remove_ours(settings),

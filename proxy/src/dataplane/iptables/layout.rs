@@ -1,8 +1,9 @@
 //! Compiles one family of the plan, whole or change by change, with no I/O.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use super::affinity::{self, Assignment, MAX_LISTS};
 use super::dispatch::Dispatch;
 use super::options::Options;
 use super::tree::Tree;
@@ -20,10 +21,26 @@ pub(super) struct Layout {
     node: FamilyPlan,
     options: Options,
     trees: [(Dispatch, Tree); 5],
+    pub pins: Assignment,
 }
 
 impl Layout {
+    /// As on a node that has no rules yet.
     pub(super) fn of(plan: &Plan, family: Family, options: Options) -> Option<Layout> {
+        Layout::with_pins(
+            plan,
+            family,
+            options,
+            Assignment::default().next(plan, family, MAX_LISTS),
+        )
+    }
+
+    pub(super) fn with_pins(
+        plan: &Plan,
+        family: Family,
+        options: Options,
+        pins: Assignment,
+    ) -> Option<Layout> {
         let node = plan.families.get(&family)?.clone();
         let tree = |dispatch: Dispatch| match dispatch {
             Dispatch::Hairpins => hairpin_keys(family, &plan.local_backends).collect(),
@@ -33,7 +50,7 @@ impl Layout {
                 .collect(),
         };
         let trees = Dispatch::ALL.map(|dispatch| (dispatch, tree(dispatch)));
-        Some(Layout { family, node, options, trees })
+        Some(Layout { family, node, options, trees, pins })
     }
 
     /// `plan` must be the one that this layout was built from, plus every change given to `edits`.
@@ -55,9 +72,10 @@ impl Layout {
             if self.options.logs_refusals {
                 route::REFUSAL_LOG.chains().for_each(&mut *visit);
             }
+            affinity::shared_chains(&self.pins, self.family).into_iter().for_each(&mut *visit);
         }
         for (frontend, route) in plan.routes_of(self.family) {
-            self.route_chains(table, frontend, route, visit);
+            self.route_chains(table, frontend, route, &self.pins, visit);
         }
         for (dispatch, tree) in self.trees.iter().filter(|(of, _)| of.table() == table) {
             tree.walk(&mut |node, branches| visit(dispatch.chain(self.family, node, branches)));
@@ -75,27 +93,49 @@ impl Layout {
         table: IptablesTable,
         frontend: &Frontend,
         route: &Route,
+        pins: &Assignment,
         visit: &mut dyn FnMut(Chain),
     ) {
         match table {
             IptablesTable::Nat => {
-                route::nat_chains(frontend, route, self.node.pods.as_ref(), self.options, visit)
+                let (numbers, pods) = (pins.get(frontend), self.node.pods.as_ref());
+                route::nat_chains(frontend, route, numbers, pods, self.options, visit)
             }
             _ => route::filter_chain(frontend, route, visit),
         }
     }
 
-    /// Updates the layout with `change`, and returns the edits for the two tables.
-    pub(super) fn edits(&mut self, change: &Change) -> [Edit; 2] {
+    /// Updates the layout with `change`, and returns the edits for the two tables. `old_pins` is
+    /// what [`Layout::pins`] held before, if the change has replaced that.
+    pub(super) fn edits(
+        &mut self,
+        change: &Change,
+        plan: &Plan,
+        old_pins: Option<&Assignment>,
+    ) -> [Edit; 2] {
         let family = self.family;
         let routes = || change.routes.iter().filter(|route| route.frontend.family() == family);
+        let mut touched: BTreeMap<_, _> =
+            routes().map(|it| (it.frontend, [it.old.as_ref(), it.new.as_ref()])).collect();
+        if let Some(old_pins) = old_pins {
+            // These may have had to give up their lists for another Service's sake.
+            for (frontend, _) in self.pins.iter().filter(|(at, _)| old_pins.get(at).is_none()) {
+                touched.entry(*frontend).or_insert([plan.routes.get(frontend); 2]);
+            }
+        }
         TABLES.map(|table| {
             let mut edit = Edit::of(table);
-            for RouteChange { frontend, old, new } in routes() {
-                let [old, new] = [old, new].map(|route| {
+            let pins = [old_pins.unwrap_or(&self.pins), &self.pins];
+            if table == IptablesTable::Nat && old_pins.is_some() {
+                let [old, new] = pins.map(|pins| affinity::shared_chains(pins, family));
+                edit.replace(old, new);
+            }
+            for (frontend, routes) in &touched {
+                let [old, new] = [0, 1].map(|side| {
                     let mut chains = Vec::new();
-                    if let Some(route) = route {
-                        self.route_chains(table, frontend, route, &mut |chain| chains.push(chain));
+                    if let Some(route) = routes[side] {
+                        let visit = &mut |chain| chains.push(chain);
+                        self.route_chains(table, frontend, route, pins[side], visit);
                     }
                     chains
                 });

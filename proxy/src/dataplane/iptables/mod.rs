@@ -1,5 +1,6 @@
 //! iptables mode. `docs/modes/iptables.md` draws the chains.
 
+mod affinity;
 mod counters;
 mod dispatch;
 mod fixed;
@@ -20,6 +21,8 @@ use crate::config::DataplaneSettings;
 use crate::kernel::sysctl;
 use crate::net::Family;
 use crate::plan::{Capabilities, Change, Plan, Scheduler};
+use affinity::PinStore;
+pub(crate) use affinity::remove_pin_sets;
 pub(crate) use counters::remove as remove_counters;
 use layout::Layout;
 use options::Options;
@@ -58,8 +61,9 @@ pub(crate) fn dry_run(plan: &Plan, settings: &DataplaneSettings) -> super::Compi
     for rules in layouts.iter().flatten().flat_map(|layout| layout.rules(plan)) {
         (rules.chains)(&mut |chain| drop(black_box(chain)));
     }
-    Box::new(move |change, _| {
-        let edits = layouts.iter_mut().flatten().flat_map(|layout| layout.edits(change));
+    Box::new(move |change, plan| {
+        let edits =
+            layouts.iter_mut().flatten().flat_map(|layout| layout.edits(change, plan, None));
         edits.map(black_box).map(|edit| edit.write.len() + edit.delete.len()).sum()
     })
 }
@@ -75,6 +79,7 @@ impl Iptables {
         let families = Family::ALL.map(|family| FamilyTables {
             forward: FilterAccepts::new(tools, settings.marks(), Some(variant)).only(family),
             writer: ChainWriter::new(tools, variant, family),
+            pin_store: PinStore::new(family),
             layout: None,
         });
         Iptables { settings: settings.clone(), variant, families }
@@ -110,11 +115,8 @@ impl Dataplane for Iptables {
         if self.families.iter().any(|tables| tables.layout.is_none() && tables.is_used(plan)) {
             return self.reconcile(plan);
         }
-        let batches = self.families.iter_mut().filter_map(|tables| {
-            let edits = tables.layout.as_mut()?.edits(change);
-            edits.iter().any(|edit| !edit.is_empty()).then_some((&mut tables.writer, edits))
-        });
-        all_of(in_parallel(batches, |(writer, edits)| writer.edit(edits)))?;
+        let touched = self.families.iter_mut().filter(|it| touches(change, it.writer.family()));
+        all_of(in_parallel(touched, |tables| tables.apply(change, plan)))?;
         all_of(self.families.iter_mut().map(|tables| tables.forward.apply(change, plan)))
     }
 
@@ -128,7 +130,7 @@ impl Dataplane for Iptables {
 
     fn drift(&mut self, plan: &Plan) -> Result<Drift> {
         let mut drift = Drift::default();
-        for FamilyTables { forward, writer, layout } in &mut self.families {
+        for FamilyTables { forward, writer, layout, .. } in &mut self.families {
             drift.absorb(forward.drift(plan)?);
             if let Some(layout) = layout {
                 drift.absorb(writer.drift(&layout.rules(plan))?);
@@ -139,6 +141,9 @@ impl Dataplane for Iptables {
 
     fn maintain(&mut self, _plan: &Plan) -> Result<()> {
         counters::export();
+        for FamilyTables { pin_store, layout, .. } in &mut self.families {
+            layout.iter().for_each(|layout| pin_store.remove_spare_sets(&layout.pins));
+        }
         Ok(())
     }
 
@@ -147,9 +152,17 @@ impl Dataplane for Iptables {
     }
 }
 
+fn touches(change: &Change, family: Family) -> bool {
+    let mut local_backends =
+        change.local_backends.added.iter().chain(&change.local_backends.removed);
+    change.routes.iter().any(|it| it.frontend.family() == family)
+        || local_backends.any(|ip| family.holds(*ip))
+}
+
 struct FamilyTables {
     forward: FilterAccepts,
     writer: ChainWriter,
+    pin_store: PinStore,
     /// What the kernel holds. `None` for a family that is not proxied, or has no rules yet.
     layout: Option<Layout>,
 }
@@ -157,12 +170,15 @@ struct FamilyTables {
 impl FamilyTables {
     fn reconcile(&mut self, plan: &Plan, options: Options) -> Result<()> {
         let family = self.writer.family();
-        self.layout = None;
-        let Some(layout) = Layout::of(plan, family, options) else {
+        let remembered = self.layout.take().map(|layout| layout.pins).unwrap_or_default();
+        let old_pins = self.pin_store.read(&self.writer, plan, &remembered)?;
+        let pins = self.pin_store.assign(plan, &old_pins);
+        let Some(layout) = Layout::with_pins(plan, family, options, pins) else {
             return self.writer.remove_proxy_chains(&[IptablesTable::Nat, IptablesTable::Filter]);
         };
         self.forward.reconcile(plan)?;
-        if let Err(error) = self.writer.reconcile(&layout.rules(plan)) {
+        let write = || self.writer.reconcile(&layout.rules(plan));
+        if let Err(error) = self.pin_store.switch(plan, [&old_pins, &layout.pins], write) {
             // Many IPv4 clusters run on nodes that have IPv6 but no NAT for it.
             let is_unneeded = !self.is_used(plan) && !plan.routes.is_empty();
             if !is_unneeded || self.writer.has_table(IptablesTable::Nat)? {
@@ -177,6 +193,26 @@ impl FamilyTables {
             sysctl::ensure("net/ipv4/conf/all/route_localnet", 1)?;
         }
         Ok(())
+    }
+
+    fn apply(&mut self, change: &Change, plan: &Plan) -> Result<()> {
+        let Some(layout) = &mut self.layout else { return Ok(()) };
+        let family = self.writer.family();
+        let changes = change.routes.iter().filter(|it| it.frontend.family() == family);
+        let mut routes = changes.flat_map(|it| it.old.iter().chain(&it.new));
+        if routes.all(|route| route.affinity.is_none()) {
+            return self.writer.edit(layout.edits(change, plan, None));
+        }
+        let pins = self.pin_store.assign(plan, &layout.pins);
+        let old_pins = std::mem::replace(&mut layout.pins, pins);
+        let edits = layout.edits(change, plan, Some(&old_pins));
+        let write = || self.writer.edit(edits);
+        let written = self.pin_store.switch(plan, [&old_pins, &layout.pins], write);
+        if written.is_err() {
+            // The reconcile that follows must not take the new numbers for ready.
+            layout.pins = old_pins;
+        }
+        written
     }
 
     fn is_used(&self, plan: &Plan) -> bool {

@@ -5,12 +5,13 @@
 
 use smol_str::SmolStr;
 
+use super::affinity::{self, Numbers};
 use super::options::Options;
 use crate::dataplane::xtables::key::Key;
 use crate::dataplane::xtables::refusal_log::RefusalLog;
 use crate::dataplane::xtables::syntax::{self, FROM_NODE, chain_name, comment};
 use crate::dataplane::xtables::{Chain, dnat};
-use crate::plan::{Action, Frontend, Masquerade, PodMatch, Route};
+use crate::plan::{Action, Client, Frontend, Masquerade, PodMatch, Route};
 use crate::refusals::Reason;
 
 /// Named so that kube-proxy deletes the chains when it takes the node back.
@@ -61,12 +62,13 @@ pub(super) fn filter_chain(frontend: &Frontend, route: &Route, visit: &mut dyn F
 pub(super) fn nat_chains(
     frontend: &Frontend,
     route: &Route,
+    numbers: Option<&Numbers>,
     pods: Option<&PodMatch>,
     options: Options,
     visit: &mut dyn FnMut(Chain),
 ) {
     let key = Key::from(frontend);
-    let mut compiler = Compiler { frontend, route, options, visit };
+    let mut compiler = Compiler { frontend, route, numbers, options, visit };
     let mut chain = Chain::new(entry_name(key));
     if let Some(ranges) = &route.allowed_sources {
         let admitted = Chain::new(chain_name("KUBE-FW-", key.bytes()));
@@ -85,20 +87,24 @@ pub(super) fn nat_chains(
 struct Compiler<'a> {
     frontend: &'a Frontend,
     route: &'a Route,
+    /// Set if the frontend keeps its pins in sets.
+    numbers: Option<&'a Numbers>,
     options: Options,
     visit: &'a mut dyn FnMut(Chain),
 }
 
 impl Compiler<'_> {
     fn by_client(&mut self, mut chain: Chain, pods: Option<&PodMatch>) {
-        let Some(outside) = &self.route.outside else { return self.act(chain, &self.route.action) };
+        if self.route.outside.is_none() {
+            return self.act(chain, Client::Pod);
+        }
         let inside = chain_name("KUBE-SVC-IN-", Key::from(self.frontend).bytes());
         if let Some(pods) = pods {
             chain.push(format_args!("{}-g {inside}", syntax::from_pod(pods)));
         }
         chain.push(format_args!("{FROM_NODE}-g {inside}"));
-        self.act(Chain::new(inside), &self.route.action);
-        self.act(chain, outside);
+        self.act(Chain::new(inside), Client::Pod);
+        self.act(chain, Client::Outside);
     }
 
     fn refuse(&mut self, mut chain: Chain, reason: Reason) {
@@ -108,14 +114,23 @@ impl Compiler<'_> {
         (self.visit)(chain.with(format_args!("{}-j ACCEPT", comment(&self.route.service))));
     }
 
-    fn act(&mut self, mut chain: Chain, action: &Action) {
-        let pool = match action {
+    fn act(&mut self, mut chain: Chain, client: Client) {
+        let pool = match self.route.action_for(client) {
             Action::Forward(pool) => pool,
             Action::Reject => return self.refuse(chain, Reason::NoEndpoints),
             Action::Drop => return self.refuse(chain, Reason::LocalPolicy),
         };
         let comment = comment(&self.route.service);
         chain.push(format_args!("{comment}-j {}", marking_chain_name(self.route.masquerade)));
-        dnat::chains(self.frontend, self.route, pool, pool.balancing.scheduler, chain, self.visit);
+        let Compiler { frontend, route, .. } = *self;
+        match self.numbers {
+            Some(numbers) => {
+                let is_outside = client == Client::Outside;
+                affinity::pool_chains(frontend, is_outside, pool, numbers, chain, self.visit);
+            }
+            None => {
+                dnat::chains(frontend, route, pool, pool.balancing.scheduler, chain, self.visit)
+            }
+        }
     }
 }

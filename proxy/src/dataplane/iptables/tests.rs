@@ -10,8 +10,8 @@ use crate::dataplane::xtables::syntax;
 use crate::dataplane::xtables::testing::{listing, restore, tamper};
 use crate::net::Protocol;
 use crate::plan::samples::{
-    address, any_plan, every_kind, forward, forward_to, forward_weighted, plan_of, range, route,
-    with_scheduler,
+    address, any_plan, backend, every_kind, forward, forward_to, forward_weighted, plan_of, range,
+    route, with_scheduler,
 };
 use crate::plan::{Action, Backend, Frontend, PodMatch, Route, ServicePortName};
 use crate::testing::in_new_network;
@@ -23,7 +23,7 @@ fn started(variant: Variant, plan: &Plan) -> Iptables {
     dataplane
 }
 
-fn kernel(variant: Variant) -> Vec<Vec<String>> {
+pub(super) fn kernel(variant: Variant) -> Vec<Vec<String>> {
     let tables = iproduct!(Family::ALL, ["nat", "filter"]);
     tables.map(|(family, table)| listing(variant, family, table)).collect()
 }
@@ -43,7 +43,7 @@ fn with_localhost(mut plan: Plan) -> Plan {
     plan
 }
 
-fn cluster_ip(family: Family, host: u16) -> Frontend {
+pub(super) fn cluster_ip(family: Family, host: u16) -> Frontend {
     Frontend { ip: address(family, 96, host), port: 80, protocol: Protocol::Tcp }
 }
 
@@ -89,7 +89,7 @@ fn one_backend_of_thousands_changes_tens_of_rules() {
     let (old, new) = (plan(1..5000), plan(2..5000));
     let options = Options::usual(&DataplaneSettings::default());
     let mut layout = Layout::of(&old, Family::V4, options).unwrap();
-    let [nat, _] = layout.edits(&Change::between(&old, &new));
+    let [nat, _] = layout.edits(&Change::between(&old, &new), &new, None);
     let rules = nat.write.iter().join("").lines().count();
     assert!((1..80).contains(&rules), "{rules} rules");
 }
@@ -195,7 +195,13 @@ fn the_deepest_layout_fits_the_kernels_jump_stack() {
         ..route("deep", backends)
     };
     let frontend = |ip| Frontend { ip, port: 80, protocol: Protocol::Tcp };
-    let plan = plan_of(ips().map(|ip| (frontend(ip), route.clone())));
+    // With affinity, the port has too many backends for lists.
+    let more = (0..1000).map(|pod| backend(Family::V6, pod));
+    let action = forward_to(route.action.backends().iter().copied().chain(more).sorted());
+    let sticky = Route { affinity: NonZeroU32::new(9), action, ..route.clone() };
+    let mut plan = plan_of(ips().map(|ip| (frontend(ip), route.clone())));
+    in_new_network(|| drop(started(Variant::Nft, &plan)));
+    plan.routes.extend(ips().take(1).map(|ip| (frontend(ip), sticky.clone())));
     in_new_network(|| drop(started(Variant::Nft, &plan)));
 }
 

@@ -1,7 +1,6 @@
 //! The DNAT rules that send a connection to a member of a pool.
 
 use std::fmt::Display;
-use std::num::NonZeroU32;
 
 use itertools::Itertools;
 
@@ -17,7 +16,11 @@ const MAX_SPLITS: u8 = 3;
 /// The chains among which a long table is divided at each level, to take turns.
 const BRANCHES: usize = 8;
 
-/// Completes `chain`, and passes it to `visit` after the chains that it jumps to.
+/// Adds the rule that gives a backend the connections that meet a condition.
+type Choose<'a> = &'a dyn Fn(&mut Chain, &dyn Display, &Backend);
+
+/// Completes `chain`, and passes it to `visit` after the chains that it jumps to. Affinity's pins
+/// are kept in a `recent` list for each backend.
 pub(crate) fn chains(
     frontend: &Frontend,
     route: &Route,
@@ -26,54 +29,63 @@ pub(crate) fn chains(
     mut chain: Chain,
     visit: &mut dyn FnMut(Chain),
 ) {
+    let (family, protocol) = (frontend.family(), frontend.protocol);
+    let list = |backend: &Backend| pin_list(&route.service, protocol, backend);
+    if let Some(seconds) = route.affinity {
+        let renew = format!("--update --seconds {seconds} --reap");
+        for backend in pool.sorted_backends().iter() {
+            let list = list(backend);
+            let pinned = recent(&renew, &list, family);
+            chain.push(format_args!("-p {protocol} {pinned}{}", translate_to(backend)));
+        }
+    }
+    let translate = |chain: &mut Chain, condition: &dyn Display, backend: &Backend| {
+        let target = translate_to(backend);
+        if route.affinity.is_none() {
+            return chain.push(format_args!("-p {protocol} {condition}{target}"));
+        }
+        let list = list(backend);
+        let pin = recent("--set", &list, family);
+        chain.push(format_args!("-p {protocol} {condition}{pin}{target}"));
+    };
+    spread(frontend, pool, scheduler, chain, MAX_SPLITS, &translate, visit);
+}
+
+/// Completes `chain` with a choice among the pool's slots, at most `splits` chains deep.
+pub(crate) fn spread(
+    frontend: &Frontend,
+    pool: &Pool,
+    scheduler: Scheduler,
+    chain: Chain,
+    splits: u8,
+    choose: Choose<'_>,
+    visit: &mut dyn FnMut(Chain),
+) {
+    let mut builder = Builder { frontend, choose, visit };
+    if scheduler == Scheduler::RoundRobin {
+        return builder.take_turns(chain, pool.slots(), splits);
+    }
     // iptables cannot look a slot up by its number, so only each backend's count of slots matters.
     let slots = pool.slots().iter().copied().sorted_unstable().collect_vec();
-    let mut builder = Builder { frontend, route, visit };
-    if let Some(seconds) = route.affinity {
-        builder.follow_pins(&mut chain, &slots, seconds);
-    }
     let owner = chain.name.clone();
-    match scheduler {
-        Scheduler::RoundRobin => builder.take_turns(chain, pool.slots()),
-        _ => builder.pick(chain, &owner, &slots, MAX_SPLITS),
-    }
+    builder.pick(chain, &owner, &slots, splits);
 }
 
 struct Builder<'a> {
     frontend: &'a Frontend,
-    route: &'a Route,
+    choose: Choose<'a>,
     visit: &'a mut dyn FnMut(Chain),
 }
 
 impl Builder<'_> {
-    fn follow_pins(&self, chain: &mut Chain, slots: &[Backend], seconds: NonZeroU32) {
-        let Frontend { protocol, .. } = self.frontend;
-        let renew = format!("--update --seconds {seconds} --reap");
-        for backend in slots.iter().dedup() {
-            let list = pin_list(&self.route.service, *protocol, backend);
-            let pinned = recent(&renew, &list, self.frontend.family());
-            chain.push(format_args!("-p {protocol} {pinned}{}", translate_to(backend)));
-        }
-    }
-
-    fn translate(&self, chain: &mut Chain, condition: impl Display, backend: &Backend) {
-        let (protocol, target) = (self.frontend.protocol, translate_to(backend));
-        if self.route.affinity.is_none() {
-            return chain.push(format_args!("-p {protocol} {condition}{target}"));
-        }
-        let list = pin_list(&self.route.service, protocol, backend);
-        let pin = recent("--set", &list, self.frontend.family());
-        chain.push(format_args!("-p {protocol} {condition}{pin}{target}"));
-    }
-
     /// Each rule takes one in so many of the connections that reach it. Branches must be of equal
     /// length, so the slots that are left over have rules of their own.
-    fn take_turns(&mut self, mut chain: Chain, slots: &[Backend]) {
-        let in_branches =
-            if slots.len() > SLOTS_IN_A_CHAIN { slots.len() / BRANCHES * BRANCHES } else { 0 };
+    fn take_turns(&mut self, mut chain: Chain, slots: &[Backend], splits_left: u8) {
+        let splits = slots.len() > SLOTS_IN_A_CHAIN && splits_left > 0;
+        let in_branches = if splits { slots.len() / BRANCHES * BRANCHES } else { 0 };
         let (branched, single) = slots.split_at(in_branches);
         for (before, backend) in single.iter().enumerate() {
-            self.translate(&mut chain, every(slots.len() - before), backend);
+            (self.choose)(&mut chain, &every(slots.len() - before), backend);
         }
         for number in 0..BRANCHES.min(branched.len()) {
             let branch = Chain::new(chain_name(
@@ -83,7 +95,7 @@ impl Builder<'_> {
             chain.push(format_args!("{}-g {}", every(BRANCHES - number), branch.name));
             // By stride, so that a slot stays in its branch when the table grows.
             let slots = branched.iter().copied().skip(number).step_by(BRANCHES);
-            self.take_turns(branch, &slots.collect_vec());
+            self.take_turns(branch, &slots.collect_vec(), splits_left - 1);
         }
         (self.visit)(chain);
     }
@@ -104,7 +116,7 @@ impl Builder<'_> {
             let chance = probability(group.len(), remaining);
             remaining -= group.len();
             match group.iter().all_equal_value() {
-                Ok(backend) => self.translate(&mut chain, chance, backend),
+                Ok(backend) => (self.choose)(&mut chain, &chance, backend),
                 Err(_) => {
                     let identity = [owner.as_bytes(), &span(group).identity()].concat();
                     let name = chain_name("KUBE-SVC-OF-", &identity);

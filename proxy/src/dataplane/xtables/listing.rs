@@ -29,6 +29,17 @@ pub(super) enum Repair<'a> {
     DeleteChain(&'a str),
 }
 
+impl Repair<'_> {
+    /// The chain whose present rules it deletes.
+    pub(super) fn empties(&self) -> Option<&str> {
+        match self {
+            Repair::Rewrite(chain) => Some(&chain.name),
+            Repair::Flush(name) => Some(name),
+            _ => None,
+        }
+    }
+}
+
 /// Describes what is wrong, for the drift report.
 impl fmt::Display for Repair<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -69,6 +80,8 @@ pub(super) struct TableListing<'a> {
     stale_jumps: Vec<String>,
     /// Chains of ours that someone else's rule leads to. The kernel refuses to delete them.
     used_by_others: FxHashSet<SmolStr>,
+    /// The number of `recent` matches in each chain of ours that has any.
+    pub recent_matches: FxHashMap<SmolStr, usize>,
 }
 
 impl<'a> TableListing<'a> {
@@ -81,6 +94,7 @@ impl<'a> TableListing<'a> {
             outline: rules.jumps.iter().any(|jump| jump.last).then(Outline::default),
             stale_jumps: Vec::new(),
             used_by_others: FxHashSet::default(),
+            recent_matches: FxHashMap::default(),
         }
     }
 
@@ -95,7 +109,12 @@ impl<'a> TableListing<'a> {
         } else if let Some(entry) = line.strip_prefix("-A ") {
             let (chain, rule) = entry.split_once(' ').unwrap_or((entry, ""));
             match self.owned.get_mut(chain) {
-                Some(digest) => *digest = digest.then(line),
+                Some(digest) => {
+                    *digest = digest.then(line);
+                    if rule.contains("-m recent ") {
+                        *self.recent_matches.entry(chain.into()).or_default() += 1;
+                    }
+                }
                 None => self.read_shared_rule(chain, rule),
             }
         }

@@ -23,6 +23,8 @@ mod writer;
 
 pub(crate) use counted::{CountedRule, counted_rules};
 pub(crate) use forward::FilterAccepts;
+#[cfg(test)]
+pub(crate) use probe::nft_generation;
 pub(crate) use probe::{has_match, has_nft_table, legacy_tables, nft_tables};
 pub(crate) use rules::{Chain, Edit, IptablesTable, Jump, Rules, render};
 pub(crate) use tools::IptablesTools;

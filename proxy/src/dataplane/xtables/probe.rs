@@ -111,7 +111,7 @@ fn has_extension(family: Family, name: &str, is_target: bool) -> bool {
 }
 
 /// Grows by one with each nftables transaction in this network namespace.
-pub(super) fn nft_generation() -> Result<u32> {
+pub(crate) fn nft_generation() -> Result<u32> {
     let mut generation = 0;
     ask_nftables(libc::NFT_MSG_GETGEN, 0, Family::V4, &[], |reply| {
         generation = number(reply, NFTA_GEN_ID);

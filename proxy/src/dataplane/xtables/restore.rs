@@ -15,6 +15,9 @@ use super::{IptablesTable, Variant, metrics};
 /// has a command for the whole table. So after this many chains we send `-S`, and discard its
 /// output.
 const CHAINS_BEFORE_LISTING: usize = 1500;
+/// The kernel searches all `recent` lists for each match that it frees, and does so without a pause
+/// for a whole transaction.
+const RECENT_MATCHES_PER_TRANSACTION: usize = 500;
 
 /// The tool starts with the first line, so a batch that stays empty costs nothing.
 pub(super) struct Restore<'a> {
@@ -23,11 +26,13 @@ pub(super) struct Restore<'a> {
     /// The open transaction's table, with the chains and rules that it has named.
     open: Option<(IptablesTable, usize, usize)>,
     transactions: u32,
+    /// The `recent` matches that the open transaction frees.
+    freed_matches: usize,
 }
 
 impl<'a> Restore<'a> {
     pub(super) fn new(tool: &'a Tool) -> Restore<'a> {
-        Restore { tool, running: None, open: None, transactions: 0 }
+        Restore { tool, running: None, open: None, transactions: 0, freed_matches: 0 }
     }
 
     /// Consecutive repairs of the same table go into one transaction.
@@ -60,6 +65,16 @@ impl<'a> Restore<'a> {
         }
     }
 
+    /// Call it only where the table is sound without the repairs that are still to come. The legacy
+    /// variant gains nothing by it: each of its transactions loads and frees every rule.
+    pub(super) fn note_freed_matches(&mut self, count: usize) {
+        self.freed_matches += count;
+        if self.freed_matches >= RECENT_MATCHES_PER_TRANSACTION && self.tool.variant == Variant::Nft
+        {
+            self.commit();
+        }
+    }
+
     pub(super) fn finish(mut self) -> Result<()> {
         self.commit();
         let Some(running) = self.running else { return Ok(()) };
@@ -80,6 +95,7 @@ impl<'a> Restore<'a> {
         if let Some((table, _, rules)) = self.open.take() {
             metrics::rules_written(self.tool.family, table, rules);
             self.transactions += 1;
+            self.freed_matches = 0;
             self.send("COMMIT\n");
         }
     }

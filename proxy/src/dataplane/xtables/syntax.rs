@@ -106,7 +106,7 @@ pub(crate) fn count_in(counter: &'static str) -> impl Display {
     from_fn(move |f| write!(f, "-m nfacct --nfacct-name  {counter} "))
 }
 
-pub(super) fn translate_to(backend: &Backend) -> impl Display {
+pub(crate) fn translate_to(backend: &Backend) -> impl Display {
     from_fn(move |f: &mut fmt::Formatter<'_>| {
         let (ip, port) = (address(backend.ip), backend.port);
         match backend.ip {

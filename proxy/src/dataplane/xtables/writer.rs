@@ -41,17 +41,27 @@ impl ChainWriter {
         probe::exists(self.tool.variant, self.tool.family, table)
     }
 
-    /// Reads the tables and writes what differs: one batch, one transaction a table, in order.
+    /// Visits each line of `iptables -S`.
+    pub(crate) fn list(&self, table: IptablesTable, visit: impl FnMut(&str)) -> Result<()> {
+        self.tool.list(table, visit)
+    }
+
+    /// Reads the tables and writes what differs: one batch, in order. A table takes one
+    /// transaction, unless many `recent` lists must be freed.
     pub(crate) fn reconcile(&mut self, tables: &[Rules<'_>]) -> Result<()> {
         self.verified_at.clear();
         let read: Vec<_> = tables.iter().map(|rules| self.read(rules)).collect::<Result<_>>()?;
         let mut verified_at = BTreeMap::new();
         let mut counts = Vec::new();
         let mut restore = Restore::new(&self.tool);
-        for (rules, (version, listed)) in tables.iter().zip(read) {
+        for (rules, (version, mut listed)) in tables.iter().zip(read) {
+            let recent_matches = std::mem::take(&mut listed.recent_matches);
             let mut written = false;
             let count = listed.repairs(|repair| {
                 restore.push(rules.table, &repair);
+                if let Some(count) = repair.empties().and_then(|it| recent_matches.get(it)) {
+                    restore.note_freed_matches(*count);
+                }
                 written = true;
             });
             counts.push((rules.table, count));

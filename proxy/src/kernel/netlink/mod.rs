@@ -5,6 +5,7 @@
 
 mod batch;
 mod socket;
+pub(crate) mod wire;
 
 pub(crate) use batch::{Attributes, Batch, attribute, attributes};
 pub(crate) use socket::Socket;

@@ -4,7 +4,6 @@ mod connections;
 mod routing;
 mod servers;
 mod sets;
-mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -19,11 +18,11 @@ use itertools::{Itertools, iproduct};
 pub(super) use self::connections::busy_destinations;
 use self::routing::{Routing, Verb};
 use self::servers::{Command, Servers};
-use self::sets::Sets;
 use super::edits::Edit;
 use super::state::{
     AddressState, BaseObject, Entry, Server, ServerOptions, Set, SetMember, SetType, State,
 };
+use crate::kernel::ipset::{self, Sets};
 use crate::kernel::netlink::{Batch, Socket};
 use crate::net::Family;
 use crate::plan::{Backend, Frontend};
@@ -155,29 +154,16 @@ impl IpvsSockets {
         family: Family,
     ) -> Result<Vec<SetMember>> {
         self.sets
-            .members(name, set_type, family)
+            .list(name, |member| sets::parse_member(member, set_type, family))
             .with_context(|| format!("cannot list ipset {name}"))
     }
 
     pub(super) fn set_ports(&mut self, name: &str) -> Result<Vec<u16>> {
-        self.sets.ports(name).with_context(|| format!("cannot list ipset {name}"))
+        self.sets.list(name, ipset::parse_port).with_context(|| format!("cannot list ipset {name}"))
     }
 
-    /// Retries, because a set stays in use for a moment after its last rule was deleted.
     pub(super) fn destroy_set(&mut self, name: &str) -> Result<()> {
-        let mut request = Batch::default();
-        sets::push_destroy(&mut request, name);
-        let in_use = |error: &io::Error| error.raw_os_error() == Some(sets::IN_USE);
-        let destroy = || match self.sets.socket.execute(&request)?.pop() {
-            Some(refusal) if !is_absence(&refusal.error) => Err(refusal.error),
-            _ => Ok(()),
-        };
-        let backoff =
-            ConstantBuilder::new().with_delay(Duration::from_millis(20)).with_max_times(25);
-        destroy.retry(backoff).when(in_use).call().map_err(|error| match in_use(&error) {
-            true => anyhow!("cannot remove ipset {name}: an iptables rule still refers to it"),
-            false => Error::new(error).context(format!("cannot remove ipset {name}")),
-        })
+        self.sets.destroy(name)
     }
 
     /// Removes the server's destinations that have drained, and returns those that have not.
@@ -256,7 +242,7 @@ impl IpvsSockets {
         let verb = if edit.is_removal() { Verb::Delete } else { Verb::Add };
         match edit {
             Edit::Create(BaseObject::Set(name)) => sets::push_create(batch, *name),
-            Edit::Destroy(BaseObject::Set(name)) => sets::push_destroy(batch, &name.to_string()),
+            Edit::Destroy(BaseObject::Set(name)) => ipset::push_destroy(batch, &name.to_string()),
             Edit::Create(BaseObject::Link) | Edit::Destroy(BaseObject::Link) => {
                 routing.push_link(batch, verb);
             }
@@ -276,8 +262,8 @@ impl IpvsSockets {
             Edit::Destroy(BaseObject::ReplyDestination(family)) => {
                 servers.push_for_replies(batch, Command::DeleteDestination, *family);
             }
-            Edit::AddEntry(entry) => sets::push_entry(batch, sets::Command::Add, entry),
-            Edit::RemoveEntry(entry) => sets::push_entry(batch, sets::Command::Delete, entry),
+            Edit::AddEntry(entry) => sets::push_entry(batch, ipset::Command::Add, entry),
+            Edit::RemoveEntry(entry) => sets::push_entry(batch, ipset::Command::Delete, entry),
             Edit::AddServer(server, options) => {
                 servers.push_server(batch, Command::NewServer, server, Some(options));
             }
@@ -341,7 +327,7 @@ fn is_absence(error: &io::Error) -> bool {
 fn explain(edit: &Edit, error: io::Error) -> Error {
     let module = match (edit, error.raw_os_error()) {
         (Edit::Create(BaseObject::Link), Some(libc::EOPNOTSUPP)) => "dummy",
-        (Edit::Create(BaseObject::Set(name)), Some(sets::NO_SUCH_TYPE)) => {
+        (Edit::Create(BaseObject::Set(name)), Some(ipset::NO_SUCH_TYPE)) => {
             sets::module(name.set.set_type())
         }
         _ => return Error::new(error).context(format!("cannot {edit}")),

@@ -17,8 +17,8 @@ use netlink_packet_route::route::{
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use netlink_sys::protocols::NETLINK_ROUTE;
 
-use super::wire::{address_family, family_of};
 use crate::dataplane::ipvs::state::{AddressState, LINK};
+use crate::kernel::netlink::wire::{address_family, family_of};
 use crate::kernel::netlink::{Batch, Socket};
 use crate::net::Family;
 
@@ -294,8 +294,8 @@ fn is_one_host(ip: IpAddr, family: AddressFamily, prefix_length: u8) -> bool {
 mod tests {
     use proptest::prelude::*;
 
-    use super::super::wire::tests::any_reply;
     use super::*;
+    use crate::kernel::netlink::wire::tests::any_reply;
 
     proptest! {
         #![proptest_config(crate::testing::seeded(256))]

@@ -7,8 +7,8 @@ use netlink_packet_core::NLM_F_DUMP;
 use netlink_sys::protocols::NETLINK_GENERIC;
 use smol_str::SmolStr;
 
-use super::wire::{address_family, family_of, fixed, ip_of, text_of};
 use crate::dataplane::ipvs::state::{BaseObject, REPLY_MARK, ServerOptions};
+use crate::kernel::netlink::wire::{address_family, family_of, fixed, ip_of, text_of};
 use crate::kernel::netlink::{Attributes, Batch, Socket, attribute};
 use crate::net::{Family, Protocol};
 use crate::plan::{Backend, Frontend};
@@ -290,8 +290,8 @@ fn parse_destination(reply: &[u8], family: Family) -> Option<Destination> {
 mod tests {
     use proptest::prelude::*;
 
-    use super::super::wire::tests::{any_reply, payload};
     use super::*;
+    use crate::kernel::netlink::wire::tests::{any_reply, payload};
 
     #[test]
     fn a_flag_that_the_kernel_adds_is_no_difference() {

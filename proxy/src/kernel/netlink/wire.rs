@@ -3,39 +3,39 @@
 use std::ffi::CStr;
 use std::net::IpAddr;
 
-use crate::kernel::netlink::attribute;
+use super::attribute;
 use crate::net::Family;
 
-pub(super) fn address_family(family: Family) -> u8 {
+pub(crate) fn address_family(family: Family) -> u8 {
     match family {
         Family::V4 => libc::AF_INET as u8,
         Family::V6 => libc::AF_INET6 as u8,
     }
 }
 
-pub(super) fn family_of(number: u8) -> Option<Family> {
+pub(crate) fn family_of(number: u8) -> Option<Family> {
     Family::ALL.into_iter().find(|family| address_family(*family) == number)
 }
 
 /// The leading bytes of the attribute of this kind.
-pub(super) fn fixed<const N: usize>(attributes: &[u8], kind: u16) -> Option<[u8; N]> {
+pub(crate) fn fixed<const N: usize>(attributes: &[u8], kind: u16) -> Option<[u8; N]> {
     attribute(attributes, kind)?.first_chunk().copied()
 }
 
 /// IPVS pads an IPv4 address to the size of an IPv6 one, so the length does not tell the family.
-pub(super) fn ip_of(value: &[u8], family: Family) -> Option<IpAddr> {
+pub(crate) fn ip_of(value: &[u8], family: Family) -> Option<IpAddr> {
     match family {
         Family::V4 => value.first_chunk::<4>().map(|octets| IpAddr::from(*octets)),
         Family::V6 => value.first_chunk::<16>().map(|octets| IpAddr::from(*octets)),
     }
 }
 
-pub(super) fn text_of(value: &[u8]) -> Option<&str> {
+pub(crate) fn text_of(value: &[u8]) -> Option<&str> {
     CStr::from_bytes_until_nul(value).ok()?.to_str().ok()
 }
 
 #[cfg(test)]
-pub(super) mod tests {
+pub(crate) mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
 
