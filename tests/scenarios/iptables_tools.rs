@@ -31,7 +31,26 @@ pub fn all() -> Vec<Scenario> {
             .modes(&[Mode::Iptables])
             .unstarted()
             .shunt_only(),
+        scenario!(a_check_runs_no_tool_for_commits_to_other_tables)
+            .modes(&[Mode::Iptables, Mode::Nftables])
+            .shunt_only(),
     ]
+}
+
+fn a_check_runs_no_tool_for_commits_to_other_tables(lab: &Lab) -> Result<()> {
+    let web = lab.service("web").endpoints([&lab.a1]);
+    lab.apply(&web)?;
+    let check_after_a_commit = |table: &str| {
+        lab.node_a.run(&format!("nft add table inet {table}"))?;
+        // Traffic changes the rules' counters.
+        lab.pod.tcp(web.cluster_ip()).reaches(&[&lab.a1])?;
+        shunt(lab, &format!("explain {}", web.cluster_ip()))?.succeeds()?;
+        lab.proxy.children_mark()
+    };
+    // The first check reads what shunt itself has written.
+    let before = check_after_a_commit("first")?;
+    ensure!(check_after_a_commit("second")? == before, "the check ran a tool");
+    Ok(())
 }
 
 /// The families are written at once, and neither may take the other's writes for a stranger's.

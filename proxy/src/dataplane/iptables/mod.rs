@@ -14,7 +14,8 @@ mod tree;
 use anyhow::{Context, Result};
 
 use super::xtables::{
-    self, ChainWriter, FilterAccepts, IptablesTable, IptablesTools, Variant, all_of, in_parallel,
+    self, ChainWriter, FilterAccepts, IptablesTable, IptablesTools, Rules, Variant, all_of,
+    in_parallel,
 };
 use super::{Dataplane, Drift, log_support};
 use crate::config::DataplaneSettings;
@@ -84,6 +85,22 @@ impl Iptables {
         });
         Iptables { settings: settings.clone(), variant, families }
     }
+
+    fn check(
+        &mut self,
+        plan: &Plan,
+        of_accepts: fn(&mut FilterAccepts, &Plan) -> Result<Drift>,
+        of_chains: fn(&mut ChainWriter, &[Rules<'_>]) -> Result<Drift>,
+    ) -> Result<Drift> {
+        let mut drift = Drift::default();
+        for FamilyTables { forward, writer, layout, .. } in &mut self.families {
+            drift.absorb(of_accepts(forward, plan)?);
+            if let Some(layout) = layout {
+                drift.absorb(of_chains(writer, &layout.rules(plan))?);
+            }
+        }
+        Ok(drift)
+    }
 }
 
 impl Dataplane for Iptables {
@@ -129,14 +146,15 @@ impl Dataplane for Iptables {
     }
 
     fn drift(&mut self, plan: &Plan) -> Result<Drift> {
-        let mut drift = Drift::default();
-        for FamilyTables { forward, writer, layout, .. } in &mut self.families {
-            drift.absorb(forward.drift(plan)?);
-            if let Some(layout) = layout {
-                drift.absorb(writer.drift(&layout.rules(plan))?);
-            }
-        }
-        Ok(drift)
+        self.check(plan, FilterAccepts::drift, ChainWriter::drift)
+    }
+
+    fn start_check(&mut self, plan: &Plan) -> Result<Drift> {
+        self.check(plan, FilterAccepts::drift, ChainWriter::start_check)
+    }
+
+    fn finish_check(&mut self, plan: &Plan) -> Result<Drift> {
+        self.check(plan, |_, _| Ok(Drift::default()), ChainWriter::finish_check)
     }
 
     fn maintain(&mut self, _plan: &Plan) -> Result<()> {

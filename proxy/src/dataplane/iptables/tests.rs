@@ -276,6 +276,37 @@ fn a_rule_swapped_for_one_of_equal_size_is_found() {
     }
 }
 
+#[test]
+fn a_check_beside_changes_finds_only_what_others_did_to_a_large_table() {
+    let plan = |hosts: std::ops::Range<u16>, pods| {
+        let action = forward(Family::V4, 0..pods);
+        plan_of(hosts.map(|host| (cluster_ip(Family::V4, host), route("many", action.clone()))))
+    };
+    let (old, new) = (plan(0..600, 3), plan(20..620, 3));
+    let victim = route::entry_name((&cluster_ip(Family::V4, 300)).into());
+    let finish = |dataplane: &mut Iptables| {
+        while dataplane.families.iter().any(|it| it.writer.is_reading()) {
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
+        dataplane.finish_check(&new).unwrap()
+    };
+    in_new_network(|| {
+        let mut dataplane = started(Variant::Nft, &old);
+        tamper(Variant::Nft, Family::V4, "nat", "-N OTHER");
+        assert_eq!(dataplane.start_check(&old).unwrap(), Drift::default());
+        dataplane.apply(&Change::between(&old, &new), &new).unwrap();
+        assert_eq!(finish(&mut dataplane), Drift::default());
+
+        for damage in [format!("-R {victim} 1 -j ACCEPT"), "-F OUTPUT".into()] {
+            tamper(Variant::Nft, Family::V4, "nat", &damage);
+            dataplane.start_check(&new).unwrap();
+            assert_eq!(finish(&mut dataplane).count, 1, "{damage}");
+            dataplane.reconcile(&new).unwrap();
+            assert_eq!(dataplane.drift(&new).unwrap(), Drift::default());
+        }
+    });
+}
+
 /// Takes the kernel from an empty plan through `plans` and back, a change at a time.
 fn changes_equal_full_syncs(plans: &[Plan]) {
     let empty = plan_of([]);

@@ -30,6 +30,19 @@ pub(super) enum Repair<'a> {
 }
 
 impl Repair<'_> {
+    /// The chain that it makes, rewrites or removes whole.
+    pub(super) fn chain(&self) -> Option<&str> {
+        match self {
+            Repair::Create(chain) | Repair::Rewrite(chain) | Repair::Fill(chain) => {
+                Some(&chain.name)
+            }
+            Repair::CreateEmpty(name) | Repair::Flush(name) | Repair::DeleteChain(name) => {
+                Some(name)
+            }
+            Repair::AddJump(_) | Repair::InsertJump(..) | Repair::DeleteRule(_) => None,
+        }
+    }
+
     /// The chain whose present rules it deletes.
     pub(super) fn empties(&self) -> Option<&str> {
         match self {
@@ -68,10 +81,24 @@ impl Digest {
     }
 }
 
+/// What is kept of a listed chain of ours.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct ChainSummary {
+    digest: Digest,
+    recent_matches: u32,
+}
+
+impl ChainSummary {
+    pub(super) fn add_rule(&mut self, line: &str) {
+        self.digest = self.digest.then(line);
+        self.recent_matches += u32::from(line.contains("-m recent "));
+    }
+}
+
 /// The part of a listed table that matters to `rules`. It takes a few dozen bytes a chain.
 pub(super) struct TableListing<'a> {
     rules: &'a Rules<'a>,
-    owned: FxHashMap<SmolStr, Digest>,
+    owned: FxHashMap<SmolStr, ChainSummary>,
     missing_shared: Vec<&'static str>,
     /// How often the kernel holds each wanted jump.
     jump_copies: Vec<usize>,
@@ -80,8 +107,6 @@ pub(super) struct TableListing<'a> {
     stale_jumps: Vec<String>,
     /// Chains of ours that someone else's rule leads to. The kernel refuses to delete them.
     used_by_others: FxHashSet<SmolStr>,
-    /// The number of `recent` matches in each chain of ours that has any.
-    pub recent_matches: FxHashMap<SmolStr, usize>,
 }
 
 impl<'a> TableListing<'a> {
@@ -94,8 +119,18 @@ impl<'a> TableListing<'a> {
             outline: rules.jumps.iter().any(|jump| jump.last).then(Outline::default),
             stale_jumps: Vec::new(),
             used_by_others: FxHashSet::default(),
-            recent_matches: FxHashMap::default(),
         }
+    }
+
+    pub(super) fn add_owned(&mut self, chain: &SmolStr, summary: ChainSummary) {
+        self.missing_shared.retain(|shared| shared != chain);
+        self.owned.insert(chain.clone(), summary);
+    }
+
+    /// The number of `recent` matches in each chain of ours that has any.
+    pub(super) fn recent_matches(&self) -> FxHashMap<SmolStr, u32> {
+        let holders = self.owned.iter().filter(|(_, summary)| summary.recent_matches > 0);
+        holders.map(|(chain, summary)| (chain.clone(), summary.recent_matches)).collect()
     }
 
     pub(super) fn read_line(&mut self, line: &str) {
@@ -109,12 +144,7 @@ impl<'a> TableListing<'a> {
         } else if let Some(entry) = line.strip_prefix("-A ") {
             let (chain, rule) = entry.split_once(' ').unwrap_or((entry, ""));
             match self.owned.get_mut(chain) {
-                Some(digest) => {
-                    *digest = digest.then(line);
-                    if rule.contains("-m recent ") {
-                        *self.recent_matches.entry(chain.into()).or_default() += 1;
-                    }
-                }
+                Some(summary) => summary.add_rule(line),
                 None => self.read_shared_rule(chain, rule),
             }
         }
@@ -143,12 +173,12 @@ impl<'a> TableListing<'a> {
 
     /// Hands out the repairs in an order that one transaction accepts, and counts the wanted rules.
     pub(super) fn repairs(mut self, mut repair: impl FnMut(Repair<'_>)) -> usize {
-        // Jumps first: iptables-nft creates no built-in chain once a batch has listed the table.
+        // Jumps first, while the listing's rule numbers still hold.
         self.repair_jumps(&mut repair);
         let mut wanted = self.rules.jumps.len();
         (self.rules.chains)(&mut |chain| {
             wanted += chain.rules();
-            match self.owned.remove(&chain.name) {
+            match self.owned.remove(&chain.name).map(|listed| listed.digest) {
                 None => repair(Repair::Create(chain)),
                 Some(listed) if listed == chain.lines().fold(Digest::default(), Digest::then) => {}
                 Some(listed) if listed == Digest::default() => repair(Repair::Fill(chain)),
@@ -161,7 +191,7 @@ impl<'a> TableListing<'a> {
             self.owned.remove(names::MARK_MASQ);
         }
         let stale = self.owned.iter().sorted_by_key(|(name, _)| *name).collect_vec();
-        for (name, _) in stale.iter().filter(|(_, digest)| **digest != Digest::default()) {
+        for (name, _) in stale.iter().filter(|(_, listed)| listed.digest != Digest::default()) {
             repair(Repair::Flush(name));
         }
         for (name, _) in stale.iter().filter(|(name, _)| !self.used_by_others.contains(*name)) {
@@ -183,7 +213,7 @@ impl<'a> TableListing<'a> {
                 comment_and_target(&jump.rule).1.filter(|to| (self.rules.owns)(to))
             {
                 if !self.owned.contains_key(target) {
-                    self.owned.insert(target.into(), Digest::default());
+                    self.owned.insert(target.into(), ChainSummary::default());
                     repair(Repair::CreateEmpty(target));
                 }
                 for _ in usize::from(stays)..copies {

@@ -8,6 +8,7 @@ mod forward;
 pub(crate) mod key;
 mod listing;
 mod metrics;
+mod mirror;
 pub(crate) mod names;
 mod placement;
 mod probe;

@@ -1,5 +1,7 @@
 //! Looks at the kernel's tables without the tools: in microseconds, and creating nothing.
 
+use std::collections::BTreeSet;
+use std::hash::{Hash, Hasher};
 use std::io;
 use std::os::fd::AsRawFd;
 
@@ -7,7 +9,10 @@ use anyhow::{Context, Result};
 use netlink_packet_core::NLM_F_DUMP;
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
+use rustc_hash::FxHasher;
+use smol_str::SmolStr;
 
+use super::rules::is_built_in;
 use super::{IptablesTable, Variant};
 use crate::kernel::conntrack;
 use crate::kernel::netlink::{self, Batch, Socket};
@@ -16,8 +21,14 @@ use crate::net::Family;
 const NFTA_TABLE_NAME: u16 = 1;
 const NFTA_CHAIN_TABLE: u16 = 1;
 const NFTA_CHAIN_NAME: u16 = 3;
+const NFTA_CHAIN_HOOK: u16 = 4;
 const NFTA_CHAIN_USE: u16 = 6;
 const NFTA_GEN_ID: u16 = 1;
+const NFTA_RULE_TABLE: u16 = 1;
+const NFTA_RULE_CHAIN: u16 = 2;
+const NFTA_RULE_EXPRESSIONS: u16 = 4;
+const NFTA_RULE_USERDATA: u16 = 7;
+const NFTA_EXPR_NAME: u16 = 1;
 
 pub(super) fn exists(variant: Variant, family: Family, table: IptablesTable) -> Result<bool> {
     match variant {
@@ -145,14 +156,102 @@ pub(super) fn nft_chains(
     })
 }
 
+/// A chain, with a hash that changes with its rules but not with their counters.
+pub(super) struct ChainPrint {
+    pub name: SmolStr,
+    pub hash: u64,
+    pub rules: usize,
+}
+
+/// Of each chain that the tools can list.
+pub(super) fn nft_chain_prints(family: Family, table: IptablesTable) -> Result<Vec<ChainPrint>> {
+    if !has_nft_table(family, table.name())? {
+        return Ok(Vec::new());
+    }
+    let mut socket = Socket::open(NETLINK_NETFILTER).context(CANNOT_ASK)?;
+    let names = listable_chains(&mut socket, family, table).context(CANNOT_ASK)?;
+    let prints = names.into_iter().map(|name| {
+        let (mut hasher, mut rules) = (FxHasher::default(), 0);
+        // A dump of the whole table would walk it from the start for each datagram.
+        let of_chain = [(NFTA_RULE_TABLE, table.name()), (NFTA_RULE_CHAIN, &*name)];
+        let dumped =
+            query(&mut socket, libc::NFT_MSG_GETRULE, NLM_F_DUMP, family, &of_chain, |rule| {
+                hash_rule(rule, &mut hasher);
+                rules += 1;
+            });
+        tolerate(dumped).map(|()| ChainPrint { name, hash: hasher.finish(), rules })
+    });
+    prints.collect()
+}
+
+fn listable_chains(
+    socket: &mut Socket,
+    family: Family,
+    table: IptablesTable,
+) -> io::Result<BTreeSet<SmolStr>> {
+    // A dump skips a chain if an earlier one is deleted meanwhile. Several will not skip the same.
+    const DUMPS: usize = 3;
+    let mut in_any_dump = BTreeSet::new();
+    for _ in 0..DUMPS {
+        let mut names = BTreeSet::new();
+        let dumped = query(socket, libc::NFT_MSG_GETCHAIN, NLM_F_DUMP, family, &[], |chain| {
+            let name = text(chain, NFTA_CHAIN_NAME);
+            let has_hook = netlink::attribute(chain, NFTA_CHAIN_HOOK).is_some();
+            if text(chain, NFTA_CHAIN_TABLE) == table.name()
+                && has_hook == is_built_in(name)
+                && is_chain_name(name)
+            {
+                names.insert(SmolStr::from(name));
+            }
+        });
+        match dumped {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {
+                in_any_dump.append(&mut names)
+            }
+            dumped => return dumped.map(|()| names),
+        }
+    }
+    Ok(in_any_dump)
+}
+
+/// `nft` can give a chain a name that would not be one word to the tools.
+fn is_chain_name(name: &str) -> bool {
+    let is_plain = |letter: char| !letter.is_whitespace() && !"\"\\".contains(letter);
+    (1..=28).contains(&name.len()) && !name.starts_with(['-', '!']) && name.chars().all(is_plain)
+}
+
+fn hash_rule(rule: &[u8], hasher: &mut FxHasher) {
+    let expressions = netlink::attribute(rule, NFTA_RULE_EXPRESSIONS).unwrap_or_default();
+    for (_, expression) in netlink::attributes(expressions) {
+        if netlink::attribute(expression, NFTA_EXPR_NAME) != Some(b"counter\0") {
+            expression.hash(hasher);
+        }
+    }
+    netlink::attribute(rule, NFTA_RULE_USERDATA).hash(hasher);
+}
+
+const CANNOT_ASK: &str = "cannot ask the kernel about iptables' tables";
+
 /// Visits nothing when the object is missing, or nftables itself is.
 fn ask_nftables(
     message: libc::c_int,
     flags: u16,
     family: impl Into<Option<Family>>,
     names: &[(u16, &str)],
-    mut visit: impl FnMut(&[u8]),
+    visit: impl FnMut(&[u8]),
 ) -> Result<()> {
+    let socket = Socket::open(NETLINK_NETFILTER);
+    tolerate(socket.and_then(|mut it| query(&mut it, message, flags, family, names, visit)))
+}
+
+fn query(
+    socket: &mut Socket,
+    message: libc::c_int,
+    flags: u16,
+    family: impl Into<Option<Family>>,
+    names: &[(u16, &str)],
+    mut visit: impl FnMut(&[u8]),
+) -> io::Result<()> {
     let family = match family.into() {
         Some(Family::V4) => libc::NFPROTO_IPV4,
         Some(Family::V6) => libc::NFPROTO_IPV6,
@@ -168,15 +267,16 @@ fn ask_nftables(
             names.iter().for_each(|(kind, name)| attributes.text(*kind, name));
         },
     );
-    let outcome = Socket::open(NETLINK_NETFILTER).and_then(|mut socket| {
-        socket.query(&request, |_, reply| visit(reply.get(header.len()..).unwrap_or_default()))
-    });
+    socket.query(&request, |_, reply| visit(reply.get(header.len()..).unwrap_or_default()))
+}
+
+fn tolerate(outcome: io::Result<()>) -> Result<()> {
     const ABSENT: [i32; 4] = [libc::ENOENT, libc::EINVAL, libc::EOPNOTSUPP, libc::EPROTONOSUPPORT];
     match outcome {
         Err(error) if error.raw_os_error().is_some_and(|code| ABSENT.contains(&code)) => Ok(()),
         // A dump that ran beside a transaction still shows the chains that it did not touch.
         Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(()),
-        outcome => outcome.context("cannot ask the kernel about iptables' tables"),
+        outcome => outcome.context(CANNOT_ASK),
     }
 }
 

@@ -2,52 +2,76 @@
 
 use std::fmt::Display;
 use std::io::{BufWriter, Write};
-use std::process::{ChildStdin, Command, Stdio};
+use std::process::{ChildStdin, Stdio};
 
 use anyhow::{Context, Result};
 
 use super::listing::Repair;
-use super::process::{LOCK_WAIT, Process};
+use super::process::Process;
 use super::tools::Tool;
-use super::{IptablesTable, Variant, metrics};
+use super::{IptablesTable, Variant, metrics, names};
 
-/// iptables-nft takes time quadratic in the number of chains that a batch names, unless the batch
-/// has a command for the whole table. So after this many chains we send `-S`, and discard its
-/// output.
-const CHAINS_BEFORE_LISTING: usize = 1500;
+/// iptables-nft takes time quadratic in the chains that a transaction names. It also starts one
+/// again whenever another program commits first, so a long one might never get its turn.
+const CHAINS_PER_TRANSACTION: usize = 250;
+const RULES_PER_TRANSACTION: usize = 4000;
 /// The kernel searches all `recent` lists for each match that it frees, and does so without a pause
 /// for a whole transaction.
-const RECENT_MATCHES_PER_TRANSACTION: usize = 500;
+const RECENT_MATCHES_PER_TRANSACTION: u32 = 500;
 
 /// The tool starts with the first line, so a batch that stays empty costs nothing.
 pub(super) struct Restore<'a> {
     tool: &'a Tool,
     running: Option<Result<(Process, BufWriter<ChildStdin>)>>,
-    /// The open transaction's table, with the chains and rules that it has named.
-    open: Option<(IptablesTable, usize, usize)>,
+    open: Option<Transaction>,
     transactions: u32,
-    /// The `recent` matches that the open transaction frees.
-    freed_matches: usize,
+}
+
+struct Transaction {
+    table: IptablesTable,
+    chains: usize,
+    rules: usize,
+    freed_matches: u32,
+    /// It has replaced a chain that kube-proxy's rules may lead to. The other top-level chains
+    /// follow, and must change at the same moment.
+    is_switching: bool,
+}
+
+impl Transaction {
+    fn of(table: IptablesTable) -> Transaction {
+        Transaction { table, chains: 0, rules: 0, freed_matches: 0, is_switching: false }
+    }
+
+    fn is_full(&self) -> bool {
+        !self.is_switching
+            && (self.chains >= CHAINS_PER_TRANSACTION
+                || self.rules >= RULES_PER_TRANSACTION
+                || self.freed_matches >= RECENT_MATCHES_PER_TRANSACTION)
+    }
 }
 
 impl<'a> Restore<'a> {
     pub(super) fn new(tool: &'a Tool) -> Restore<'a> {
-        Restore { tool, running: None, open: None, transactions: 0, freed_matches: 0 }
+        Restore { tool, running: None, open: None, transactions: 0 }
     }
 
-    /// Consecutive repairs of the same table go into one transaction.
+    /// Consecutive repairs of the same table go into one transaction, in the nft variant only up
+    /// to a size. So the table must be sound after each of them.
     pub(super) fn push(&mut self, table: IptablesTable, repair: &Repair<'_>) {
-        if self.open.is_none_or(|(open, ..)| open != table) {
+        if matches!(repair, Repair::Flush(_) | Repair::DeleteChain(_)) {
+            self.open.iter_mut().for_each(|open| open.is_switching = false);
+        }
+        let may_split = self.tool.variant == Variant::Nft;
+        if self.open.as_ref().is_none_or(|open| open.table != table || may_split && open.is_full())
+        {
             self.commit();
             self.send(format_args!("*{table}\n"));
         }
-        let (_, chains, rules) = self.open.get_or_insert((table, 0, 0));
-        *chains += 1;
+        let open = self.open.get_or_insert(Transaction::of(table));
+        open.chains += 1;
+        open.is_switching |= matches!(repair, Repair::Rewrite(it) if it.name == names::NODE_PORTS);
         if let Repair::Create(chain) | Repair::Rewrite(chain) | Repair::Fill(chain) = repair {
-            *rules += chain.rules();
-        }
-        if *chains == CHAINS_BEFORE_LISTING && self.tool.variant == Variant::Nft {
-            self.send("-S\n");
+            open.rules += chain.rules();
         }
         match repair {
             Repair::Create(chain) | Repair::Rewrite(chain) => self.send(chain),
@@ -65,14 +89,9 @@ impl<'a> Restore<'a> {
         }
     }
 
-    /// Call it only where the table is sound without the repairs that are still to come. The legacy
-    /// variant gains nothing by it: each of its transactions loads and frees every rule.
-    pub(super) fn note_freed_matches(&mut self, count: usize) {
-        self.freed_matches += count;
-        if self.freed_matches >= RECENT_MATCHES_PER_TRANSACTION && self.tool.variant == Variant::Nft
-        {
-            self.commit();
-        }
+    /// The last repair has deleted so many `recent` matches.
+    pub(super) fn note_freed_matches(&mut self, count: u32) {
+        self.open.iter_mut().for_each(|open| open.freed_matches += count);
     }
 
     pub(super) fn finish(mut self) -> Result<()> {
@@ -92,10 +111,9 @@ impl<'a> Restore<'a> {
     }
 
     fn commit(&mut self) {
-        if let Some((table, _, rules)) = self.open.take() {
+        if let Some(Transaction { table, rules, .. }) = self.open.take() {
             metrics::rules_written(self.tool.family, table, rules);
             self.transactions += 1;
-            self.freed_matches = 0;
             self.send("COMMIT\n");
         }
     }
@@ -110,9 +128,7 @@ impl<'a> Restore<'a> {
 
 fn start(tool: &Tool) -> Result<(Process, BufWriter<ChildStdin>)> {
     tool.batch_begins();
-    let mut command = Command::new(tool.program() + "-restore");
-    command.args(["-w", LOCK_WAIT, "--noflush"]).stdin(Stdio::piped()).stdout(Stdio::null());
-    let mut process = Process::start(&mut command)?;
+    let mut process = Process::start(tool.restore_command().stdout(Stdio::null()))?;
     let input = process.child.stdin.take().context("iptables-restore has no input")?;
     Ok((process, BufWriter::with_capacity(64 * 1024, input)))
 }

@@ -95,10 +95,10 @@ impl Jump {
     pub(crate) fn verbatim(from: &'static str, rule: &str) -> Jump {
         Jump { from, rule: rule.to_owned(), last: false }
     }
+}
 
-    pub(super) fn starts_in_built_in(&self) -> bool {
-        ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"].contains(&self.from)
-    }
+pub(super) fn is_built_in(chain: &str) -> bool {
+    ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"].contains(&chain)
 }
 
 /// The line of a batch that adds the rule.
@@ -138,7 +138,7 @@ impl Rules<'_> {
 
     /// The shared chains that the jumps need to exist.
     pub(super) fn shared_chains(&self) -> impl Iterator<Item = &'static str> {
-        let shared = self.jumps.iter().filter(|jump| !jump.starts_in_built_in());
+        let shared = self.jumps.iter().filter(|jump| !is_built_in(jump.from));
         itertools::Itertools::unique(shared.map(|jump| jump.from))
     }
 }

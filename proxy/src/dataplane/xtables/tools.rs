@@ -1,6 +1,6 @@
 //! The node's iptables tools: which variant is in use, and how to list a table with them.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -114,8 +114,11 @@ fn holds_rules(variant: Variant) -> Result<bool> {
     Ok(false)
 }
 
-pub(super) fn read_lines(command: &mut Command, mut visit: impl FnMut(&str)) -> Result<()> {
-    let mut process = Process::start(command.stdin(Stdio::null()).stdout(Stdio::piped()))?;
+pub(super) fn read_lines(command: &mut Command, visit: impl FnMut(&str)) -> Result<()> {
+    read_output(Process::start(command.stdin(Stdio::null()).stdout(Stdio::piped()))?, visit)
+}
+
+fn read_output(mut process: Process, mut visit: impl FnMut(&str)) -> Result<()> {
     let read = process.child.stdout.take().map_or(Ok(()), |stdout| {
         let mut lines = BufReader::with_capacity(64 * 1024, stdout).split(b'\n');
         lines.try_for_each(|line| line.map(|line| visit(&String::from_utf8_lossy(&line))))
@@ -159,6 +162,28 @@ impl Tool {
         }
         let arguments = ["-w", LOCK_WAIT, "-t", table.name(), "-S"];
         read_lines(Command::new(self.program()).args(arguments), visit)
+    }
+
+    /// The same for some chains. The tool prints nothing before it has read all their names.
+    pub(super) fn list_chains<'a>(
+        &self,
+        table: IptablesTable,
+        chains: impl Iterator<Item = &'a str>,
+        visit: impl FnMut(&str),
+    ) -> Result<()> {
+        let mut process = Process::start(self.restore_command().stdout(Stdio::piped()))?;
+        let commands: String = chains.flat_map(|chain| ["-S ", chain, "\n"]).collect();
+        if let Some(mut input) = process.child.stdin.take() {
+            // A write fails only when the tool has gone, and its status then says why.
+            let _ = input.write_all(format!("*{table}\n{commands}COMMIT\n").as_bytes());
+        }
+        read_output(process, visit)
+    }
+
+    pub(super) fn restore_command(&self) -> Command {
+        let mut command = Command::new(self.program() + "-restore");
+        command.args(["-w", LOCK_WAIT, "--noflush"]).stdin(Stdio::piped());
+        command
     }
 
     pub(super) fn version(&self, table: IptablesTable) -> Result<TableVersion> {

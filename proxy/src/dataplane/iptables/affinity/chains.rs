@@ -18,6 +18,7 @@ use crate::dataplane::xtables::{Chain, dnat};
 use crate::net::Family;
 use crate::plan::{Backend, Frontend, Plan, Pool};
 
+const FOLLOW_PREFIX: &str = "KUBE-SVC-ON-";
 /// The numbers whose pins one shared chain renews.
 const BLOCK: u32 = 8;
 /// The client, and the port and address that it dialled.
@@ -88,8 +89,12 @@ pub(in super::super) fn shared_chains(assignment: &Assignment, family: Family) -
     chains
 }
 
+pub(super) fn is_follow_chain(name: &str) -> bool {
+    name.starts_with(FOLLOW_PREFIX)
+}
+
 fn follow_name(frontend: &Frontend, is_outside: bool) -> SmolStr {
-    chain_name("KUBE-SVC-ON-", &[Key::from(frontend).bytes(), &[is_outside.into()][..]].concat())
+    chain_name(FOLLOW_PREFIX, &[Key::from(frontend).bytes(), &[is_outside.into()][..]].concat())
 }
 
 fn pin_name(seconds: NonZeroU32, number: u32) -> SmolStr {

@@ -57,7 +57,7 @@ impl PinStore {
             return Ok(Assignment::default());
         }
         let mut reader = chains::NumberReader::new(plan, self.family);
-        writer.list(IptablesTable::Nat, |line| reader.read_line(line))?;
+        writer.list(IptablesTable::Nat, chains::is_follow_chain, |line| reader.read_line(line))?;
         Ok(Assignment::found(reader.found, remembered))
     }
 
