@@ -14,6 +14,8 @@ use super::{Balancing, Delivery, Member, Pool, PoolId, Scheduler};
 pub(crate) struct Capabilities {
     /// Besides [`Scheduler::Default`].
     pub schedulers: &'static [Scheduler],
+    /// The most members that a hash scheduler can have.
+    pub hash_limit: Option<usize>,
     pub weights: bool,
     pub direct_delivery: bool,
 }
@@ -27,6 +29,7 @@ pub(super) enum Fallback {
     },
     EqualWeights,
     TooLargeToHash,
+    OverHashLimit(usize),
     IdleBackends,
     NoSuchService(SmolStr),
     Nat,
@@ -36,8 +39,12 @@ pub(super) enum Fallback {
 
 impl Capabilities {
     /// For a dataplane that picks a random slot of the slot table, and translates.
-    pub(crate) const RANDOM_SLOT: Capabilities =
-        Capabilities { schedulers: &[Scheduler::Random], weights: true, direct_delivery: false };
+    pub(crate) const RANDOM_SLOT: Capabilities = Capabilities {
+        schedulers: &[Scheduler::Random],
+        hash_limit: None,
+        weights: true,
+        direct_delivery: false,
+    };
 
     pub(super) fn serves(&self, scheduler: Scheduler) -> bool {
         scheduler == Scheduler::Default || self.schedulers.contains(&scheduler)
@@ -68,6 +75,11 @@ impl Capabilities {
             balancing.scheduler = used;
             fallbacks.insert(fallback);
         }
+        let exceeded = self.hash_limit.filter(|limit| members.len() > *limit);
+        if let Some(limit) = exceeded.filter(|_| balancing.scheduler.hashes()) {
+            balancing.scheduler = Scheduler::Default;
+            fallbacks.insert(Fallback::OverHashLimit(limit));
+        }
         if delivery == Delivery::Direct && !self.direct_delivery {
             balancing.delivery = Delivery::Nat;
             fallbacks.insert(Fallback::Nat);
@@ -96,6 +108,9 @@ impl fmt::Display for Fallback {
             Fallback::TooLargeToHash => f.write_str(
                 "its hash tables would be over the limit on entries, so it uses the mode's default scheduler",
             ),
+            Fallback::OverHashLimit(limit) => {
+                write!(f, "this mode hashes over at most {limit} backends, so it uses its default scheduler")
+            }
             Fallback::IdleBackends => f.write_str(
                 "a share of its split is too small for all of that Service's endpoints, so some get nothing",
             ),

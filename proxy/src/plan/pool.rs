@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
 
 use super::{Backend, Backends, Delivery, Scheduler, ServicePortName, slots};
 use crate::net::{Family, Protocol};
@@ -36,13 +35,10 @@ impl Member {
     }
 }
 
-/// Only a serving member gets new connections. Open ones go on in every state.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+/// Only a serving member gets new connections. Open ones go on in either state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum MemberState {
     Serving,
-    /// It is being removed.
-    Draining,
     /// Its connections fail, so this node avoids it for a while.
     Ejected,
 }

@@ -17,6 +17,8 @@ pub(crate) const CAPABILITIES: Capabilities = Capabilities {
         Scheduler::SourceHash,
         Scheduler::FlowHash,
     ],
+    // `mh` refuses more destinations than its table's 4,093 entries, and draining ones count.
+    hash_limit: Some(2000),
     ..Capabilities::RANDOM_SLOT
 };
 

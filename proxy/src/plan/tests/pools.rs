@@ -4,7 +4,7 @@ use std::sync::Arc;
 use super::*;
 use crate::plan::capabilities::Fallback;
 use crate::plan::explain::{Explainer, Question, Target};
-use crate::plan::pool::MemberState::{self, Draining, Ejected, Serving};
+use crate::plan::pool::MemberState::{self, Ejected, Serving};
 use crate::plan::samples::{backend, pool_id};
 use crate::state::Subject;
 
@@ -39,7 +39,7 @@ fn explain(fixture: &Fixture) -> explain::Explanation {
 
 #[test]
 fn only_serving_members_with_a_weight_get_slots() {
-    let members = [(2, Serving), (7, Draining), (7, Ejected), (0, Serving), (1, Serving)];
+    let members = [(2, Serving), (1, Ejected), (7, Ejected), (0, Serving), (1, Serving)];
     assert_eq!(nearest(Capabilities::RANDOM_SLOT, &members), (vec![0, 0, 4], vec![]));
     assert_eq!(nearest(Capabilities::RANDOM_SLOT, &members[1..4]), (vec![], vec![]));
 }
@@ -49,7 +49,7 @@ fn weights_that_cannot_be_served_exactly_are_reported() {
     let no_weights = Capabilities::default();
     let uneven = [(3, Serving), (0, Serving), (1, Serving)];
     assert_eq!(nearest(no_weights, &uneven), (vec![0, 2], vec![Fallback::EqualWeights]));
-    let even = [(1, Serving), (3, Draining), (1, Serving)];
+    let even = [(1, Serving), (3, Ejected), (1, Serving)];
     assert_eq!(nearest(no_weights, &even), (vec![0, 2], vec![]));
 }
 
@@ -60,8 +60,11 @@ fn a_pool_falls_back_to_what_the_mode_serves_with_one_warning_and_a_note() {
         delivery: Delivery::Direct,
         ..Balancing::default()
     };
-    let able =
-        Capabilities { schedulers: &[Scheduler::FlowHash], weights: true, direct_delivery: true };
+    let able = Capabilities {
+        schedulers: &[Scheduler::FlowHash],
+        direct_delivery: true,
+        ..Capabilities::RANDOM_SLOT
+    };
     let both = [
         "Service default/web: this mode has no scheduler flow-hash, so it uses its default",
         "Service default/web: this mode cannot forward directly, so it uses NAT",
@@ -107,6 +110,22 @@ fn a_service_too_large_to_hash_is_still_served() {
         outcome.warnings
     );
     assert_eq!(pool_at(&fixture, CLUSTER_IP, Client::Pod).balancing, Balancing::default());
+}
+
+#[test]
+fn a_pool_hashes_only_while_it_is_within_the_modes_limit() {
+    let (schedulers, hash_limit) = (&[Scheduler::SourceHash], Some(2));
+    let mode = Capabilities { schedulers, hash_limit, ..Capabilities::RANDOM_SLOT };
+    let mut fixture = Fixture { planner: Planner::new(Policy::default(), mode), ..Fixture::new() };
+    let web = annotated("shunt/scheduler: source-hash", "");
+    let over = "Service default/web: this mode hashes over at most 2 backends, so it uses its default scheduler";
+    for (pods, scheduler, warnings) in [
+        (&["1", "2", "3"][..], Scheduler::Default, &[over][..]),
+        (&["1", "2"], Scheduler::SourceHash, &[]),
+    ] {
+        assert_eq!(fixture.hold(&[&web, &slice("web-1", pods)]).warnings, warnings);
+        assert_eq!(pool_at(&fixture, CLUSTER_IP, Client::Pod).balancing.scheduler, scheduler);
+    }
 }
 
 #[test]
