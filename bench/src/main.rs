@@ -54,6 +54,7 @@ fn main() -> Result<()> {
             let summary = match report.name.as_str() {
                 packets::NAME => packets::summary,
                 ejection::NAME => ejection::summary,
+                node_cost::NAME => node_cost::summary,
                 _ => scale::summary,
             };
             report.publish("docs".as_ref(), summary)

@@ -1,13 +1,21 @@
 //! Keeps the benchmark of a node's cost working. It fails by itself if packets take another path.
 
+use std::fs;
 use std::process::Command;
 
 #[test]
-fn a_tiny_run_measures_every_contender() {
-    let mut bench = Command::new(env!("CARGO_BIN_EXE_shunt-bench"));
-    bench.args(["node-cost", "--family=ipv6", "--no-peer", "--rounds=3", "--flows=150"]);
-    let run = bench.output().unwrap();
-    assert!(run.status.success(), "{}", String::from_utf8_lossy(&run.stderr));
-    let table = String::from_utf8_lossy(&run.stdout);
-    assert_eq!(table.lines().filter(|line| line.starts_with("| ")).count(), 5, "{table}");
+fn a_tiny_run_is_measured_and_published() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::create_dir(folder.path().join("docs")).unwrap();
+    let page = folder.path().join("docs/performance.md");
+    fs::write(&page, "<!-- node-cost --><!-- /node-cost -->").unwrap();
+    let tiny = "node-cost --family=ipv6 --rounds=10 --flows=200 --output=run \
+                --contender=nat-in-xdp,direct-in-xdp,bare-rewrite";
+    for arguments in [tiny, "publish run"] {
+        let mut bench = Command::new(env!("CARGO_BIN_EXE_shunt-bench"));
+        let run = bench.args(arguments.split(' ')).current_dir(&folder).output().unwrap();
+        assert!(run.status.success(), "{}", String::from_utf8_lossy(&run.stderr));
+    }
+    let page = fs::read_to_string(page).unwrap();
+    assert_eq!(page.matches(" ns ").count(), 9, "{page}");
 }

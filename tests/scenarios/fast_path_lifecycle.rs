@@ -73,8 +73,12 @@ fn both_layers_work_on_other_kernels(lab: &Lab) -> Result<()> {
     );
 
     let mut flow = busy_flow(lab, Udp, &lab.b1)?;
-    lab.restart(lab.launch())?;
-    lab.proxy.shortcuts(&mut flow)?;
+    lab.make_links_like_cards()?;
+    lab.restart_with_xdp()?;
+    // Linux 6.1 does not say whether a veth takes frames from XDP.
+    let sending = if has_tcx { 2 } else { 0 };
+    lab.proxy.await_xdp([2, 2, sending])?;
+    lab.proxy.shortcuts_in_xdp(&mut flow, sending.into(), 0)?;
     lab.restart(&lab.launch().mode(Mode::Nftables))?;
     becomes_slow(lab, &mut flow)?;
     eventually(|| {

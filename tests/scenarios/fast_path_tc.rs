@@ -24,7 +24,7 @@ pub fn all() -> Vec<Scenario> {
 }
 
 /// Longer than what a [`SizeFilter`] drops, so that the flow's lease covers that too.
-const ALLOWED: usize = 600;
+pub const ALLOWED: usize = 600;
 const TRANSFER: usize = 200_000;
 const LIMIT: &str = "root tbf rate 16mbit burst 8k limit 1m";
 
@@ -69,7 +69,7 @@ fn each_runs(lab: &Lab, programs: &[(&str, Direction, AttachPoint, u64)]) -> Res
 }
 
 /// Sends several, since any one may take the slow path to renew the lease.
-fn is_filtered(flow: &mut Flow) -> Result<()> {
+pub fn is_filtered(flow: &mut Flow) -> Result<()> {
     let forbidden = || flow.exchange(SizeFilter::FORBIDDEN, 0, Duration::from_millis(50));
     let outcomes: Vec<_> = std::iter::repeat_with(forbidden).take(3).collect();
     ensure!(outcomes.iter().all(|it| *it == Outcome::Dropped), "it let through {outcomes:?}");

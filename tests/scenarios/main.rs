@@ -24,6 +24,7 @@ mod fast_path_networks;
 mod fast_path_packets;
 mod fast_path_picks;
 mod fast_path_tc;
+mod fast_path_xdp;
 mod faults;
 mod firewalls;
 mod floods;
@@ -93,6 +94,7 @@ fn all() -> Vec<shunt_lab::Scenario> {
     scenarios.extend(fast_path_packets::all());
     scenarios.extend(fast_path_picks::all());
     scenarios.extend(fast_path_tc::all());
+    scenarios.extend(fast_path_xdp::all());
     scenarios.extend(faults::all());
     scenarios.extend(firewalls::all());
     scenarios.extend(floods::all());

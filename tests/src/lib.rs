@@ -21,6 +21,7 @@ mod terminal;
 pub mod tools;
 mod traffic;
 mod wait;
+mod xdp;
 
 pub use cluster::{
     ApiServer, EndlessReply, Endpoint, HttpProxy, ListRequest, MockApi, Objects, Outage, Service,

@@ -1,73 +1,99 @@
-//! What one node spends on a packet. `docs/direct-forwarding.md` gives the method.
+//! What one node spends on a packet. `docs/performance.md` gives the method.
 
+mod case;
+mod figures;
 mod sender;
 mod testbed;
+mod trial;
 
-use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use clap::ValueEnum;
 use itertools::Itertools;
-use shunt_lab::{Family, sandbox};
+use shunt_lab::{Family, patience, sandbox};
 
-use self::testbed::{Contender, Load, Testbed};
-use crate::report::Progress;
+use self::case::{Contender, Load};
+use self::testbed::Testbed;
+use self::trial::Trial;
+use crate::report::{Progress, Report};
+
+pub use figures::summary;
+
+pub const NAME: &str = "node-cost";
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Run in this family only
     #[arg(long)]
     family: Option<Family>,
-    /// Leave out kube-proxy, and with it the API server
-    #[arg(long)]
-    no_peer: bool,
-    /// Rounds for each contender and load
-    #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..=100))]
+    /// Run these contenders only
+    #[arg(long, value_delimiter = ',')]
+    contender: Vec<Contender>,
+    /// Run these loads only
+    #[arg(long, value_delimiter = ',')]
+    load: Vec<Load>,
+    /// Rounds for each contender. The load of new flows has at most 10
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..=1000))]
     rounds: u16,
     /// Flows in the second load, and in all rounds of the third
-    #[arg(long, default_value_t = 50_000, value_parser = clap::value_parser!(u16).range(100..=55_000))]
+    #[arg(long, default_value_t = 50_000, value_parser = clap::value_parser!(u16).range(200..=55_000))]
     flows: u16,
+    /// Go by the sender's CPU time, for a busy machine. The kernel must charge softirqs to it
+    #[arg(long)]
+    cpu_time: bool,
+    /// The folder for the results
+    #[arg(long, default_value = "target/bench/node-cost")]
+    output: PathBuf,
 }
 
 pub fn run(options: &Options) -> Result<()> {
     sandbox::enter()?;
     let progress = Progress::start();
+    let mut report = Report::new(NAME, &["kube-proxy"])?;
+    let contenders = [vec![Contender::Nothing], chosen(&options.contender)].concat();
     for family in options.family.map_or(Family::BOTH.into(), |only| vec![only]) {
-        let mut times = BTreeMap::new();
-        for &contender in Contender::value_variants() {
-            if contender == Contender::KubeProxy && options.no_peer {
-                continue;
-            }
-            progress.say(format_args!("{}: {contender}", family.api_name()));
-            let testbed = Testbed::new(contender, family, options)?;
-            let time = |load| testbed.time(load, options).with_context(|| format!("{load:?}"));
-            let measured: Result<Vec<_>> = Load::ALL.into_iter().map(time).collect();
-            times.insert(contender, measured.map_err(|error| testbed.lab.with_logs(error))?);
+        progress.say(format_args!("building the labs for {}", family.api_name()));
+        let build = |it| Testbed::new(it, family, options.flows).with_context(|| it.to_string());
+        let testbeds: Vec<_> = contenders.iter().copied().map(build).try_collect()?;
+        for load in chosen(&options.load) {
+            progress.say(format_args!("  {}", load.title(options.flows.into())));
+            let times = measure(&testbeds, load, options)?;
+            figures::record(&mut report, (family, load, options.flows.into()), &contenders, &times);
+            report.save(&options.output)?;
         }
-        print_table(family, options.flows, times)?;
     }
+    println!("{}\n{}", report.figure_tables(), report.target_table());
+    println!("JSON and tables are in {}", options.output.display());
     Ok(())
 }
 
-fn print_table(family: Family, flows: u16, mut times: BTreeMap<Contender, Vec<f64>>) -> Result<()> {
-    let baseline = times.remove(&Contender::Nothing).context("there is no baseline")?;
-    for row in times.values_mut() {
-        row.iter_mut().zip(&baseline).for_each(|(time, baseline)| *time -= baseline);
+/// All, if none was asked for.
+fn chosen<T: ValueEnum + PartialEq>(asked: &[T]) -> Vec<T> {
+    let all = T::value_variants().iter();
+    all.filter(|it| asked.is_empty() || asked.contains(it)).cloned().collect()
+}
+
+/// For each testbed, the seconds for a packet in each round. They take turns, in an order that
+/// rotates, so that whatever slows the machine down slows them alike.
+fn measure(testbeds: &[Testbed], load: Load, options: &Options) -> Result<Vec<Vec<f64>>> {
+    let open = |testbed| Trial::open(testbed, load, options).map_err(|it| testbed.blame(it));
+    let mut trials: Vec<_> = testbeds.iter().map(open).try_collect()?;
+    // All together, or the first one's leases would run out meanwhile.
+    let start = Instant::now();
+    loop {
+        let are_warm: Vec<_> = trials.iter().map(Trial::warm_up).try_collect()?;
+        let Some(cold) = are_warm.iter().position(|is_warm| !is_warm) else { break };
+        if start.elapsed() > 3 * patience() {
+            return Err(testbeds[cold].blame(anyhow!("the flow layer does not take the flows")));
+        }
     }
-    let family = family.api_name();
-    println!("\n| {family}, ns | One flow | {flows} flows | Each packet a new flow |");
-    println!("|---|---|---|---|");
-    let peer = times.get(&Contender::KubeProxy);
-    for (contender, row) in &times {
-        let cells = row.iter().enumerate().map(|(load, time)| match peer {
-            Some(peer) if peer != row => format!("{time:.0} ({:.1}×)", peer[load] / time),
-            _ => format!("{time:.0}"),
-        });
-        println!("| {contender} | {} |", cells.format(" | "));
+    let count = trials.len();
+    for first in 0..trial::turns(load, options) {
+        (first..first + count).try_for_each(|turn| trials[turn % count].take_turn())?;
     }
-    println!(
-        "\nEach is less the sender's and the sink's own {:.0} ns.",
-        baseline.iter().format(", ")
-    );
-    Ok(())
+    let finish =
+        |(trial, testbed): (Trial, &Testbed)| trial.finish().map_err(|it| testbed.blame(it));
+    trials.into_iter().zip(testbeds).map(finish).collect()
 }

@@ -3,12 +3,13 @@
 use std::io::IoSlice;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use etherparse::PacketBuilder;
 use nix::ifaddrs::getifaddrs;
 use nix::sys::socket::{LinkAddr, MsgFlags, MultiHeaders, sendmmsg};
+use nix::time::ClockId;
 use shunt_lab::{Host, Lab};
 use socket2::{Domain, Socket, Type};
 
@@ -47,28 +48,27 @@ impl Sender {
         Ok(frame)
     }
 
-    /// Returns how long it took. `pause` follows each batch.
-    pub fn send(&self, frames: &[Frame], pause: Duration) -> Result<Duration> {
-        let send = || {
+    /// The seconds for each of `frames`. The first few only fill the caches again.
+    pub fn time(&self, frames: &[Frame], clock: ClockId) -> Result<f64> {
+        let (first, timed) = frames.split_at(BATCH.min(frames.len() / 2));
+        let time = || {
             pin()?;
-            let mut headers = MultiHeaders::preallocate(BATCH, None);
-            let packets = Vec::from_iter(frames.iter().map(|frame| [IoSlice::new(frame)]));
-            let (socket, links) = (self.socket.as_raw_fd(), [Some(self.link); BATCH]);
-            let start = Instant::now();
-            for batch in packets.chunks(BATCH) {
-                sendmmsg(
-                    socket,
-                    &mut headers,
-                    batch,
-                    &links[..batch.len()],
-                    [],
-                    MsgFlags::empty(),
-                )?;
-                std::thread::sleep(pause);
-            }
-            Ok(start.elapsed())
+            self.send(first)?;
+            let start = clock.now()?;
+            self.send(timed)?;
+            Ok(Duration::from(clock.now()? - start).as_secs_f64() / timed.len() as f64)
         };
-        std::thread::scope(|scope| scope.spawn(send).join()).ok().context("the sender panicked")?
+        std::thread::scope(|scope| scope.spawn(time).join()).ok().context("the sender panicked")?
+    }
+
+    pub fn send(&self, frames: &[Frame]) -> Result<()> {
+        let mut headers = MultiHeaders::preallocate(BATCH, None);
+        let packets = Vec::from_iter(frames.iter().map(|frame| [IoSlice::new(frame)]));
+        let (socket, links) = (self.socket.as_raw_fd(), [Some(self.link); BATCH]);
+        for batch in packets.chunks(BATCH) {
+            sendmmsg(socket, &mut headers, batch, &links[..batch.len()], [], MsgFlags::empty())?;
+        }
+        Ok(())
     }
 }
 

@@ -135,7 +135,21 @@ pub struct Lease {
     pub largest: u16,
     /// What the slow path took off the TTL: 1 when routing, 0 when bridging.
     pub hops: u8,
-    pub into_peer: u8,
+    pub exit: Exit,
+}
+
+/// How a packet that has a lease may be sent on.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Exit(u8);
+
+impl Exit {
+    /// By tc, through the link's programs and queue.
+    pub const QUEUE: Exit = Exit(0);
+    /// By tc, straight into the namespace of the veth's other end.
+    pub const PEER: Exit = Exit(1);
+    /// By XDP, and else as [`Exit::QUEUE`].
+    pub const XDP: Exit = Exit(2);
 }
 
 /// What routing and firewalls may have looked at in a packet, beside its tuple and link.
@@ -200,6 +214,7 @@ impl ReportKind {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Counters {
     pub carried: u64,
+    pub carried_in_xdp: u64,
     /// Indexed by [`Decline`].
     pub declined: [u64; 48],
 }

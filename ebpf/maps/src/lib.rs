@@ -10,12 +10,13 @@ pub mod direct;
 mod flow;
 mod packet;
 mod pick;
+pub mod xdp;
 
 pub use control::{Control, Dependency, Link, REVOCATION_CELLS, Ticks, ticks};
 pub use decline::Decline;
 pub use flow::{
-    Arrival, BridgeEntry, Counters, Departure, Flow, FlowState, Lease, Meter, Report, ReportKind,
-    SPARE_PACKETS, Shortcut, Translation,
+    Arrival, BridgeEntry, Counters, Departure, Exit, Flow, FlowState, Lease, Meter, Report,
+    ReportKind, SPARE_PACKETS, Shortcut, Translation,
 };
 pub use packet::{Address, Endpoint, Mac, TCP, Tuple, UDP, fold};
 pub use pick::{PICK_CLASS, PICK_SEED, PICK_SLOTS, Pick, PickQueue, is_pick};
@@ -44,5 +45,6 @@ storable!(
     direct::Known,
     direct::Node,
     direct::Part,
-    direct::Slot
+    direct::Slot,
+    xdp::XdpLink
 );

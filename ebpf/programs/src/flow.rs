@@ -1,15 +1,17 @@
 //! The packets of an admitted flow: carried under a lease, or else left to the slow path.
 
 use aya_ebpf::bindings::TC_ACT_SHOT;
+use aya_ebpf::bindings::xdp_action::XDP_DROP;
 use shunt_maps::{
-    Arrival, Control, Decline, Dependency, Flow, FlowState, Lease, ReportKind, Shortcut, Ticks,
-    Tuple, ticks,
+    Arrival, Control, Decline, Dependency, Exit, Flow, FlowState, Lease, ReportKind, Shortcut,
+    Ticks, Tuple, ticks,
 };
 
 use crate::frame::{ETHERNET, Frame, Ip};
 use crate::kernel::{self, Packet, Verdict};
 use crate::maps::{self, Context};
 use crate::witness::Witness;
+use crate::xdp_frame::XdpFrame;
 
 #[inline(always)]
 pub fn forward<I: Ip>(
@@ -29,7 +31,7 @@ pub fn forward<I: Ip>(
     }
     let (shortcut, arrival) = (maps::snapshot(&flow.shortcut), frame.arrival(packet));
     let now = ticks(kernel::now());
-    let leased = covers(&shortcut, packet, frame.size(packet), tuple, &arrival)
+    let leased = covers(&shortcut, packet.link(), frame.size(packet), tuple, &arrival)
         .and_then(|()| check_revocations(&shortcut, tuple, context.control, now))
         .and_then(|()| check_age(&shortcut.lease, flow, context.control, now));
     if let Err(reason) = leased {
@@ -43,20 +45,56 @@ pub fn forward<I: Ip>(
     if !frame.translate(packet, &shortcut)? {
         return Ok(TC_ACT_SHOT as Verdict);
     }
-    flow.last_used = now;
+    record_use(flow, packet.length(), now);
     context.counters.carried += 1;
-    if flow.meter.id != 0 {
-        flow.meter.packets += 1;
-        flow.meter.bytes += u64::from(packet.length().wrapping_sub(ETHERNET as u32));
-    }
-    let Lease { departure, into_peer, .. } = shortcut.lease;
+    let Lease { departure, exit, .. } = shortcut.lease;
     packet.set_mark(departure.mark);
     packet.set_priority(departure.priority);
-    Ok(if into_peer != 0 {
+    Ok(if exit == Exit::PEER {
         packet.send_into_peer(departure.link)
     } else {
         packet.send(departure.link)
     })
+}
+
+/// Carries what tc would, if the lease allows XDP. `None` leaves the packet to tc, untouched and
+/// uncounted. So every witness, and every end of a connection, is tc's.
+#[inline(always)]
+pub fn forward_in_xdp<I: Ip>(packet: XdpFrame) -> Option<u32> {
+    let mut frame = Frame::<I>::empty();
+    frame.load_in_xdp(packet)?;
+    if frame.changes_state() || frame.ip.ttl() <= 1 || frame.has_unfinished_checksum() {
+        return None;
+    }
+    let (tuple, context) = (&frame.tuple(), &mut Context::get()?);
+    let flow = context.flow(tuple)?;
+    let (shortcut, now) = (maps::snapshot(&flow.shortcut), ticks(kernel::now()));
+    if shortcut.lease.exit != Exit::XDP {
+        return None;
+    }
+    covers(&shortcut, packet.link(), frame.ip.length(), tuple, &frame.unmarked_arrival()).ok()?;
+    check_revocations(&shortcut, tuple, context.control, now).ok()?;
+    // Last, since it may use a spare packet up.
+    check_age(&shortcut.lease, flow, context.control, now).ok()?;
+
+    if tuple.is_tcp() {
+        follow_sequence(frame.sequence_end(), tuple, flow, context);
+    }
+    if frame.translate_in_xdp(packet, &shortcut).is_none() {
+        return Some(XDP_DROP);
+    }
+    record_use(flow, packet.length(), now);
+    context.counters.carried_in_xdp += 1;
+    Some(packet.send(shortcut.lease.departure.link))
+}
+
+#[inline(always)]
+fn record_use(flow: &mut Flow, frame_length: u32, now: Ticks) {
+    flow.last_used = now;
+    if flow.meter.id != 0 {
+        flow.meter.packets += 1;
+        flow.meter.bytes += u64::from(frame_length.wrapping_sub(ETHERNET as u32));
+    }
 }
 
 /// For a SYN, FIN or RST. Ends the shortcut both ways, so that conntrack sees all that follows.
@@ -90,7 +128,7 @@ pub fn close<I: Ip>(frame: &Frame<I>, tuple: &Tuple, flow: &mut Flow, context: &
 #[inline(always)]
 fn covers(
     shortcut: &Shortcut,
-    packet: Packet,
+    link: u32,
     size: u32,
     tuple: &Tuple,
     arrival: &Arrival,
@@ -100,9 +138,7 @@ fn covers(
         Err(Decline::NoLease)
     } else if size > lease.largest.into() {
         Err(Decline::TooLarge)
-    } else if lease.arrival_link != packet.link()
-        || shortcut.seal != shortcut.seal_for(tuple, arrival)
-    {
+    } else if lease.arrival_link != link || shortcut.seal != shortcut.seal_for(tuple, arrival) {
         Err(Decline::ArrivalChanged)
     } else {
         Ok(())

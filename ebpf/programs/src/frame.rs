@@ -2,15 +2,21 @@
 
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
 use bytemuck::{Pod, Zeroable};
+use shunt_maps::xdp::is_unfinished;
 use shunt_maps::{Address, Arrival, Decline, Mac, Shortcut, TCP, Translation, Tuple, UDP, fold};
 
 use crate::kernel::Packet;
+use crate::xdp_frame::XdpFrame;
 
 pub const ETHERNET: usize = 14;
+/// Its place in a frame.
+pub const ETHERTYPE: u32 = 12;
 const SHORTEST_FRAME: u32 = 60;
 const TCP_HEADER: usize = 20;
 const UDP_HEADER: usize = 8;
 const PORTS: usize = 4;
+const TCP_CHECKSUM: u32 = 16;
+const UDP_CHECKSUM: u32 = 6;
 
 const FIN: u8 = 0x01;
 const SYN: u8 = 0x02;
@@ -156,7 +162,9 @@ pub struct Frame<I> {
     data_offset: u8,
     flags: u8,
     window: u16,
-    rest: [u16; 2],
+    /// In XDP, UDP's too.
+    checksum: u16,
+    urgent_pointer: u16,
 }
 
 impl<I: Ip> Frame<I> {
@@ -189,6 +197,24 @@ impl<I: Ip> Frame<I> {
         if packet.has_vlan_tag() {
             return Err(Decline::VlanTag);
         }
+        self.check(frame_length)
+    }
+
+    #[inline(always)]
+    pub fn load_in_xdp(&mut self, packet: XdpFrame) -> Option<()> {
+        let transport = Self::TRANSPORT as u32;
+        (self.macs, self.ip) = (packet.get(0)?, packet.get(ETHERNET as u32)?);
+        [self.source_port, self.destination_port, _, self.checksum] = packet.get(transport)?;
+        if self.is_tcp() {
+            self.sequence = packet.get(transport + 4)?;
+            [self.data_offset, self.flags] = packet.get(transport + 12)?;
+            self.checksum = packet.get(transport + TCP_CHECKSUM)?;
+        }
+        self.check(packet.length()).ok()
+    }
+
+    #[inline(always)]
+    fn check(&self, frame_length: u32) -> Result<(), Decline> {
         if !self.ip.is_plain() {
             return Err(Decline::FragmentOrOptions);
         }
@@ -219,9 +245,14 @@ impl<I: Ip> Frame<I> {
 
     #[inline(always)]
     pub fn arrival(&self, packet: Packet) -> Arrival {
+        Arrival { mark: packet.mark(), priority: packet.priority(), ..self.unmarked_arrival() }
+    }
+
+    #[inline(always)]
+    pub fn unmarked_arrival(&self) -> Arrival {
         Arrival {
-            mark: packet.mark(),
-            priority: packet.priority(),
+            mark: 0,
+            priority: 0,
             macs: self.macs,
             dscp: self.ip.dscp().into(),
             ttl: self.ip.ttl().into(),
@@ -252,6 +283,12 @@ impl<I: Ip> Frame<I> {
     #[inline(always)]
     pub fn closes_window(&self) -> bool {
         self.is_tcp() && self.window == 0
+    }
+
+    #[inline(always)]
+    pub fn has_unfinished_checksum(&self) -> bool {
+        let length = self.ip.length().wrapping_sub(size_of::<I>() as u32);
+        is_unfinished(self.checksum, &self.tuple(), length as u16)
     }
 
     /// Zero for UDP.
@@ -297,10 +334,29 @@ impl<I: Ip> Frame<I> {
             packet.adjust_received_sum(header_sum);
         }
         // A UDP checksum of zero means none, and stays so.
-        let (field, flags) = if self.is_tcp() { (16, 0) } else { (6, BPF_F_MARK_MANGLED_0) };
+        let (field, flags) =
+            if self.is_tcp() { (TCP_CHECKSUM, 0) } else { (UDP_CHECKSUM, BPF_F_MARK_MANGLED_0) };
         let adjust = |sum, flags| {
             sum == 0 || packet.adjust_checksum(Self::TRANSPORT as u32 + field, sum, flags)
         };
         Ok(adjust(address_sum, flags | BPF_F_PSEUDO_HDR) && adjust(port_sum, flags))
+    }
+
+    /// The same for the frame that was loaded, whose checksum must be finished.
+    #[inline(always)]
+    pub fn translate_in_xdp(&mut self, packet: XdpFrame, shortcut: &Shortcut) -> Option<()> {
+        let (Shortcut { translation: to, lease, .. }, transport) =
+            (shortcut, Self::TRANSPORT as u32);
+        self.ip.translate(to, lease.hops);
+        packet.set(0, lease.departure.macs)?;
+        packet.set(ETHERNET as u32, self.ip)?;
+        packet.set(transport, [to.source_port, to.destination_port])?;
+        let sum = u32::from(!self.checksum) + u32::from(to.address_sum) + u32::from(to.port_sum);
+        match !fold(sum) {
+            checksum if self.is_tcp() => packet.set(transport + TCP_CHECKSUM, checksum),
+            _ if self.checksum == 0 => Some(()),
+            0 => packet.set(transport + UDP_CHECKSUM, u16::MAX),
+            checksum => packet.set(transport + UDP_CHECKSUM, checksum),
+        }
     }
 }

@@ -11,14 +11,18 @@ mod kernel;
 mod maps;
 mod pick;
 mod witness;
+mod xdp_frame;
 
-use aya_ebpf::macros::classifier;
-use aya_ebpf::programs::TcContext;
+use aya_ebpf::bindings::xdp_action::XDP_PASS;
+use aya_ebpf::macros::{classifier, xdp};
+use aya_ebpf::programs::{TcContext, XdpContext};
+use shunt_maps::xdp::{STAGE_DIRECT, STAGE_FLOWS};
 use shunt_maps::{Decline, is_pick};
 
 use frame::{Frame, Ip, Ipv4, Ipv6};
 use kernel::{Packet, Verdict};
 use maps::Context;
+use xdp_frame::XdpFrame;
 
 /// Hands a packet to the link's next program, under tcx and clsact alike.
 const NEXT: i32 = -1;
@@ -95,6 +99,26 @@ fn shunt_egress(context: TcContext) -> i32 {
         }
     }
     NEXT
+}
+
+/// The one program that is attached to a link's XDP hook.
+#[xdp(frags)]
+fn shunt_xdp(context: XdpContext) -> u32 {
+    maps::try_xdp_stage(XdpFrame::new(&context), STAGE_DIRECT);
+    maps::try_xdp_stage(XdpFrame::new(&context), STAGE_FLOWS);
+    XDP_PASS
+}
+
+#[xdp(frags)]
+#[inline(always)]
+fn shunt_xdp_flows(context: XdpContext) -> u32 {
+    let packet = XdpFrame::new(&context);
+    let verdict = match packet.get(frame::ETHERTYPE) {
+        Some(Ipv4::ETHERTYPE) => flow::forward_in_xdp::<Ipv4>(packet),
+        Some(Ipv6::ETHERTYPE) => flow::forward_in_xdp::<Ipv6>(packet),
+        _ => None,
+    };
+    verdict.unwrap_or(XDP_PASS)
 }
 
 #[unsafe(link_section = "license")]

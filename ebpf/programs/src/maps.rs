@@ -14,12 +14,14 @@ use aya_ebpf::helpers::generated::{
 use aya_ebpf::macros::btf_map;
 use core::ptr;
 use shunt_maps::direct::STAGE_DIRECT;
+use shunt_maps::xdp::{LINK_CELLS, XdpLink};
 use shunt_maps::{
     BridgeEntry, Control, Counters, Decline, Dependency, Endpoint, Flow, Link, Meter, PICK_SLOTS,
     Pick, PickQueue, REVOCATION_CELLS, Report, ReportKind, Shortcut, Ticks, Tuple,
 };
 
 use crate::kernel::Packet;
+use crate::xdp_frame::XdpFrame;
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 pub const COUNT_CELLS: usize = 1 << 18;
@@ -62,6 +64,10 @@ impl<const KEY: usize, const VALUE: usize> InnerMap<KEY, VALUE> {
 static shunt_control: Array<Control, 1> = Array::new();
 #[btf_map]
 static shunt_stages: ProgramArray<2> = ProgramArray::new();
+#[btf_map]
+static shunt_xdp_stages: ProgramArray<2> = ProgramArray::new();
+#[btf_map]
+static shunt_xdp_links: Array<XdpLink, { LINK_CELLS as usize }> = Array::new();
 #[btf_map]
 static shunt_counters: PerCpuArray<Counters, 1> = PerCpuArray::new();
 #[btf_map]
@@ -167,6 +173,19 @@ pub fn value<T>(found: Option<*mut T>) -> Option<&'static mut T> {
 pub fn try_direct_forwarding(packet: Packet) {
     // SAFETY: the helper takes the program's own context and a map of programs.
     unsafe { bpf_tail_call(packet.context(), ptr::from_ref(&shunt_stages) as _, STAGE_DIRECT) };
+}
+
+/// Goes on in that XDP program. Returns if it is not there.
+#[inline(always)]
+pub fn try_xdp_stage(frame: XdpFrame, stage: u32) {
+    // SAFETY: the helper takes the program's own context and a map of programs.
+    unsafe { bpf_tail_call(frame.0.cast(), ptr::from_ref(&shunt_xdp_stages) as _, stage) };
+}
+
+#[inline(always)]
+pub fn xdp_leads(from: u32, to: u32) -> bool {
+    let link = |index| shunt_xdp_links.get(XdpLink::cell(index)).filter(|it| it.index == index);
+    link(from).is_some_and(|from| link(to).is_some_and(|to| from.leads_to(to)))
 }
 
 /// A private copy. The compiler may not go back to the map for any part of it.

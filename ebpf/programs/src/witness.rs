@@ -6,7 +6,7 @@
 use aya_ebpf::btf_maps::PerCpuArray;
 use aya_ebpf::macros::btf_map;
 use shunt_maps::{
-    Arrival, BridgeEntry, Decline, Departure, Flow, FlowState, Lease, Link, ReportKind,
+    Arrival, BridgeEntry, Decline, Departure, Exit, Flow, FlowState, Lease, Link, ReportKind,
     SPARE_PACKETS, Shortcut, Ticks, Tuple, ticks,
 };
 
@@ -149,7 +149,7 @@ impl Witness {
 
     #[inline(always)]
     fn judge(&mut self, context: &Context) -> Result<(), Decline> {
-        let Lease { granted, arrival_link, departure, into_peer, .. } = &mut self.shortcut.lease;
+        let Lease { granted, arrival_link, departure, exit, .. } = &mut self.shortcut.lease;
         match self.departures {
             0 => return Err(Decline::NeverLeft),
             // The witness itself went where no program sees it.
@@ -172,11 +172,17 @@ impl Witness {
         if to.has(Link::BRIDGE_PORT) && !maps::is_bridged(&learned) {
             return Err(Decline::Flooded);
         }
-        *into_peer = to.has(Link::PEER).into();
-        if to.has(Link::PEER) {
+        // XDP can set neither.
+        let is_unmarked = departure.mark | departure.priority == 0;
+        *exit = if is_unmarked && maps::xdp_leads(*arrival_link, departure.link) {
+            Exit::XDP
+        } else if to.has(Link::PEER) {
             // A veth would have cleared these two.
             (departure.mark, departure.priority) = (0, 0);
-        }
+            Exit::PEER
+        } else {
+            Exit::QUEUE
+        };
         Ok(())
     }
 

@@ -144,7 +144,7 @@ table! {
     /// How outside clients of load balancer and external addresses reach a backend, unless a
     /// Service says otherwise: nat or direct.
     forwarding: Delivery = "nat", both("forwarding", "shunt.forwarding").overrides_file().effect(EBPF);
-    /// The links on which direct forwarding runs in XDP. On the others it runs in tc.
+    /// The links on which the shortcut and direct forwarding run in XDP. On the others they run in tc.
     xdp_links: Vec<LinkName> = "",
         both("ebpf-xdp-links", "shunt.ebpfXDPLinks").overrides_file().effect(EBPF);
 

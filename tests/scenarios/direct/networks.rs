@@ -63,7 +63,11 @@ fn vxlan_in_xdp(lab: &Lab) -> Result<()> {
 
 fn works_on_older_kernels(lab: &Lab) -> Result<()> {
     let edge = start(lab, Pods::Routed, Hook::Xdp)?;
-    let web = passes_the_receiving_node_by(lab, &edge, Hook::Xdp)?;
+    // Linux 6.1 does not say whether a veth takes frames from XDP.
+    let sends = !lab.node_b.read("/proc/sys/kernel/osrelease")?.starts_with("6.1.");
+    lab.proxy_b.await_xdp([1, 1, sends.into()])?;
+    let web = passes_the_receiving_node_by(lab, &edge, if sends { Hook::Xdp } else { Hook::Tc })?;
+    ensure!(!lab.proxy_b.log().contains("runs in tc"), "the kernel refuses the XDP program");
     packets::every_size_is_carried(lab, &edge, &web)
 }
 
@@ -104,7 +108,7 @@ fn start(lab: &Lab, pods: Pods, hook: Hook) -> Result<Edge<'_>> {
         if hook == Hook::Xdp {
             // As between real cards: checksums are finished, and the far end takes frames from XDP.
             lab.gateway.run(&format!("ethtool --offload to-{} tx off gro on", node.name()))?;
-            node.run("ethtool --offload eth0 rxvlan off")?;
+            node.run("ethtool --offload eth0 rxvlan off rx-vlan-stag-hw-parse off")?;
         }
         node.set_sysctl("net/ipv4/conf/all/rp_filter", "1")?;
         node.filter("prerouting", "meta l4proto { tcp, udp } fib saddr . iif oif missing drop")?;

@@ -1,9 +1,10 @@
 //! The same in XDP.
 
 use anyhow::{Result, ensure};
-use shunt_lab::{Lab, Mode, Scenario, eventually, scenario};
+use shunt_lab::{Lab, Mode, Protocol, Scenario, eventually, scenario};
 
 use super::Held;
+use crate::fast_path_flows::busy_flow;
 
 pub fn all() -> Vec<Scenario> {
     vec![scenario!(xdp_wraps_on_its_links_and_tc_on_the_others)]
@@ -11,32 +12,18 @@ pub fn all() -> Vec<Scenario> {
 
 fn xdp_wraps_on_its_links_and_tc_on_the_others(lab: &Lab) -> Result<()> {
     let (edge, node) = (lab.edge(&lab.node_a)?, &lab.node_a);
-    // As between real cards: checksums are finished, and the far end takes frames from XDP.
-    lab.gateway.run("ethtool --offload to-node-a tx off gro on")?;
-    lab.outside.run("ethtool --offload eth0 tx off")?;
+    lab.make_links_like_cards()?;
     lab.link((node, "taken0"), (&lab.gateway, "taken0"))?;
     let _attached = node.attach_passing_xdp("taken0")?;
     // A bridge has no XDP of its own.
     node.configure("link add refuses0 up type bridge")?;
-    let programs = |link: &str| {
-        let shown = node.inspect(&format!("ip link show {link}"))?;
-        anyhow::Ok(
-            shown
-                .split_once("prog/xdp id ")
-                .and_then(|it| it.1.split(' ').next())
-                .map(String::from),
-        )
-    };
-    let theirs = programs("taken0")?;
+    let theirs = node.xdp_program("taken0")?;
     ensure!(theirs.is_some(), "the other owner's program is not attached");
 
     let with_xdp = |links: &str, attached| {
         lab.restart(&lab.launch().flags([format!("--ebpf-xdp-links={links}")]))?;
         lab.proxy.await_direct(2)?;
-        eventually(|| {
-            ensure!(lab.proxy.metric("shunt_direct_xdp_links")? == attached, "XDP is not attached");
-            Ok(())
-        })
+        lab.proxy.await_xdp([attached; 3])
     };
     let web = lab.direct_service("web").endpoints([&lab.a1, &lab.b1]);
     lab.apply(&web)?;
@@ -56,12 +43,12 @@ fn xdp_wraps_on_its_links_and_tc_on_the_others(lab: &Lab) -> Result<()> {
         })
     };
 
-    with_xdp("eth0,taken0,refuses0,absent0", 1.0)?;
+    with_xdp("eth0,taken0,refuses0,absent0", 1)?;
     for link in ["taken0", "refuses0"] {
-        lab.proxy.logged(&[link, "runs in tc"])?;
+        lab.proxy.logged(&[link, "leaves packets to tc"])?;
     }
     lab.proxy.logged(&["absent0", "lacks"])?;
-    ensure!(programs("taken0")? == theirs, "the other owner's program was displaced");
+    ensure!(node.xdp_program("taken0")? == theirs, "the other owner's program was displaced");
     ensure!(wrapped_in(&mut held)? == "xdp", "XDP did not send back by its own link");
     ensure!(wrapped_in(&mut across)? == "tc", "a link without XDP was not left to tc");
     for probe in edge.probes(web.load_balancer()) {
@@ -69,12 +56,21 @@ fn xdp_wraps_on_its_links_and_tc_on_the_others(lab: &Lab) -> Result<()> {
     }
     held.0.iter_mut().take(15).try_for_each(|(flow, _)| flow.transfer(50_000, 0).map(drop))?;
 
-    with_xdp("eth0,wan0", 2.0)?;
+    with_xdp("eth0,wan0", 2)?;
     ensure!(wrapped_in(&mut across)? == "xdp", "XDP did not send by another link");
+    lab.outside.run("ethtool --offload eth0 tx on")?;
+    ensure!(wrapped_in(&mut across)? == "tc", "an unfinished checksum was not left to tc");
+    lab.outside.run("ethtool --offload eth0 tx off")?;
+    for protocol in Protocol::TCP_AND_UDP {
+        lab.proxy.shortcuts_in_xdp(&mut busy_flow(lab, protocol, &lab.b1)?, 2, 0)?;
+    }
     held.go_on()?;
     lab.restart(&lab.launch().mode(Mode::Nftables))?;
     eventually(|| {
-        ensure!(programs("eth0")?.or(programs("wan0")?).is_none(), "the program stays attached");
+        ensure!(
+            node.xdp_program("eth0")?.or(node.xdp_program("wan0")?).is_none(),
+            "the program stays attached"
+        );
         Ok(())
     })
 }

@@ -4,59 +4,18 @@
 //! turn, and at last to the first owner again, which takes it as new.
 
 use aya_ebpf::bindings::TC_ACT_SHOT;
-use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use bytemuck::Zeroable;
 use shunt_maps::direct::{
     Backend, BackendId, Frontend, Outcome, PORT, Seconds, VERSION, Wrapper, flow_hash,
 };
 use shunt_maps::{Endpoint, UDP};
 
-use crate::headers::{ETHERNET, Ethernet, Ip, Outer, Role, Summary};
-use crate::packet::{Packet, Skb, XdpFrame};
+use crate::headers::{ETHERNET, Ip, Outer, Role, Summary};
+use crate::packet::{Packet, Skb};
 use crate::{flows, maps, too_big, wrap};
 
 /// The verdict for a packet that goes on to this node's netfilter.
 pub const STAYS: i32 = crate::NEXT;
-
-/// Wraps the packets whose way is plain, and leaves all others to [`in_tc`].
-#[inline(always)]
-pub fn in_xdp<I: Ip>(packet: XdpFrame, ethernet: &Ethernet) -> u32 {
-    let (mut inner, mut wrapper) = (Summary::empty(), Wrapper::zeroed());
-    if !inner.read::<I>(packet, ETHERNET) {
-        return XDP_PASS;
-    }
-    let tuple = &inner.tuple;
-    let (Some(frontend), Some(node)) = (maps::frontend(&tuple.target()), maps::node()) else {
-        return XDP_PASS;
-    };
-    let [a, b, c] = ethernet.macs[0];
-    let is_plain = maps::xdp_link(packet.link())
-        .is_some_and(|own| (own[0] ^ a) | (own[1] ^ b) | (own[2] ^ c) == 0)
-        && maps::now() < node.opens_until
-        && frontend.is_retired == 0
-        && inner.role != Role::FirstFragment
-        && !frontend.is_pod(&tuple.source)
-        && maps::known(tuple).is_none()
-        && (frontend.affinity == 0 || maps::known(&flows::affinity_key(tuple)).is_none());
-    if !is_plain {
-        return XDP_PASS;
-    }
-    name_owners(&mut wrapper, &inner, frontend);
-    let backend = maps::backend(tuple.target(), wrapper.owners[0]);
-    let Some(backend) = backend.filter(|it| it.state == Backend::READY) else { return XDP_PASS };
-    let route = wrap::route::<I>(packet, &inner, frontend, backend);
-    // A driver without an XDP program may drop the frames that XDP sends to it.
-    let can_send = route.has_neighbour()
-        && (route.link == packet.link() || maps::xdp_link(route.link).is_some());
-    if !(can_send && packet.make_room::<I>()) {
-        return XDP_PASS;
-    }
-    if !wrap::write::<I>(packet, &inner, (frontend, backend), &wrapper, &route) {
-        return XDP_DROP;
-    }
-    maps::count(Outcome::WrappedInXdp);
-    packet.send(route.link)
-}
 
 #[inline(always)]
 pub fn in_tc<I: Ip>(packet: Skb) -> i32 {
@@ -174,7 +133,7 @@ fn slot(inner: &Summary, frontend: &Frontend) -> [BackendId; 4] {
 }
 
 #[inline(always)]
-fn name_owners(wrapper: &mut Wrapper, inner: &Summary, frontend: &Frontend) {
+pub fn name_owners(wrapper: &mut Wrapper, inner: &Summary, frontend: &Frontend) {
     let owners = slot(inner, frontend);
     wrapper.version = VERSION;
     wrapper.owners =
@@ -280,7 +239,7 @@ impl Journey<'_> {
     ) -> i32 {
         let Journey { packet, inner, frontend, is_wrapped, .. } = self;
         if !((is_wrapped || packet.make_room::<I>())
-            && wrap::write::<I>(packet, inner, (frontend, backend), wrapper, route))
+            && wrap::write::<I>(packet, inner, (frontend, backend), wrapper, route.macs))
         {
             return give_up();
         }

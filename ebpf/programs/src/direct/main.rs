@@ -11,13 +11,17 @@ mod maps;
 mod packet;
 mod too_big;
 mod wrap;
+mod xdp;
+#[path = "../xdp_frame.rs"]
+mod xdp_frame;
 
 use aya_ebpf::bindings::xdp_action::XDP_PASS;
 use aya_ebpf::macros::{classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
 
 use headers::{Ethernet, Ip, Ipv4, Ipv6};
-use packet::{Packet, Skb, XdpFrame};
+use packet::Skb;
+use xdp_frame::XdpFrame;
 
 /// Hands a packet to the link's next program.
 const NEXT: i32 = -1;
@@ -38,15 +42,15 @@ fn shunt_direct(context: TcContext) -> i32 {
     verdict
 }
 
+/// Runs as the first stage of `shunt_xdp`.
 #[xdp(frags)]
-fn shunt_xdp(context: XdpContext) -> u32 {
-    let (packet, mut ethernet) = (XdpFrame::new(&context), Ethernet::EMPTY);
-    if !packet.load(0, &mut ethernet) {
-        return XDP_PASS;
-    }
+#[inline(always)]
+fn shunt_xdp_wrap(context: XdpContext) -> u32 {
+    let packet = XdpFrame::new(&context);
+    let Some(ethernet) = packet.get::<Ethernet>(0) else { return XDP_PASS };
     match ethernet.ethertype {
-        Ipv4::ETHERTYPE => forward::in_xdp::<Ipv4>(packet, &ethernet),
-        Ipv6::ETHERTYPE => forward::in_xdp::<Ipv6>(packet, &ethernet),
+        Ipv4::ETHERTYPE => xdp::forward::<Ipv4>(packet, &ethernet),
+        Ipv6::ETHERTYPE => xdp::forward::<Ipv6>(packet, &ethernet),
         _ => XDP_PASS,
     }
 }

@@ -11,17 +11,23 @@ use shunt_maps::direct::{
     Backend, BackendId, CHUNK_SLOTS, CHUNKS, Chunk, Counters, Frontend, Known, MAX_FRONTENDS, Node,
     Outcome, Owners, Part, STAGE_INGRESS, Seconds, seconds, slot_of,
 };
+use shunt_maps::xdp::{LINK_CELLS, STAGE_FLOWS, XdpLink};
 use shunt_maps::{Endpoint, Link, Mac, Tuple};
 
 use crate::packet::{Packet, Skb};
+use crate::xdp_frame::XdpFrame;
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 
-// The first two are the fast path's, found by their pins.
+// The first four are the fast path's, found by their pins.
 #[btf_map]
 static shunt_stages: ProgramArray<2> = ProgramArray::new();
 #[btf_map]
 static shunt_links: HashMap<u32, Link, 16384, ON_DEMAND> = HashMap::new();
+#[btf_map]
+static shunt_xdp_stages: ProgramArray<2> = ProgramArray::new();
+#[btf_map]
+static shunt_xdp_links: Array<XdpLink, { LINK_CELLS as usize }> = Array::new();
 #[btf_map]
 static direct_node: Array<Node, 1> = Array::new();
 #[btf_map]
@@ -36,9 +42,26 @@ static direct_slots: HashMap<Part, Chunk, { (MAX_FRONTENDS * CHUNKS) as usize },
 static direct_backends: HashMap<Part, Backend, { 1 << 17 }, ON_DEMAND> = HashMap::new();
 #[btf_map]
 static direct_flows: LruHashMap<Tuple, Known, { 1 << 18 }> = LruHashMap::new();
-/// The address of each link on which `shunt_xdp` runs.
 #[btf_map]
-static direct_xdp: HashMap<u32, Mac, 256, ON_DEMAND> = HashMap::new();
+static direct_ways: PerCpuArray<Way, WAYS> = PerCpuArray::new();
+
+const WAYS: usize = 256;
+
+/// How XDP last reached a backend.
+#[repr(C)]
+pub struct Way {
+    /// The [`clock`] then.
+    pub found: u64,
+    pub frontend: Endpoint,
+    pub id: BackendId,
+    /// The link of arrival, which a routing rule may name.
+    pub from: u32,
+    /// Packets of this size fit the route.
+    pub largest: u32,
+    pub backend: Backend,
+    pub to: u32,
+    pub macs: [Mac; 2],
+}
 
 #[inline(always)]
 fn value<T>(found: Option<*mut T>) -> Option<&'static mut T> {
@@ -46,10 +69,23 @@ fn value<T>(found: Option<*mut T>) -> Option<&'static mut T> {
     unsafe { found?.as_mut() }
 }
 
+/// In nanoseconds. It moves on every 1 to 10 ms.
+#[inline(always)]
+pub fn clock() -> u64 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { bpf_ktime_get_coarse_ns() }
+}
+
 #[inline(always)]
 pub fn now() -> Seconds {
-    // SAFETY: the helper takes no arguments.
-    seconds(unsafe { bpf_ktime_get_coarse_ns() })
+    seconds(clock())
+}
+
+/// Goes on in `shunt_xdp_flows`, and returns only if that is missing.
+#[inline(always)]
+pub fn try_flow_layer(packet: XdpFrame) {
+    // SAFETY: the helper takes the program's own context and a map of programs.
+    unsafe { bpf_tail_call(packet.context(), ptr::from_ref(&shunt_xdp_stages) as _, STAGE_FLOWS) };
 }
 
 /// Goes on in `shunt_ingress`, and returns only if that is missing.
@@ -118,6 +154,13 @@ pub fn has_programs(link: u32) -> bool {
 }
 
 #[inline(always)]
-pub fn xdp_link(link: u32) -> Option<&'static Mac> {
-    value(direct_xdp.get_ptr_mut(link)).map(|it| &*it)
+pub fn xdp_link(index: u32) -> Option<&'static XdpLink> {
+    shunt_xdp_links.get(XdpLink::cell(index)).filter(|link| link.index == index)
+}
+
+/// The cell for this backend, which may hold the way to another.
+#[inline(always)]
+pub fn way(frontend: &Endpoint, id: BackendId) -> Option<&'static mut Way> {
+    let key = id ^ frontend.address.0[3] ^ u32::from(frontend.port ^ frontend.protocol);
+    value(direct_ways.get_ptr_mut(key.wrapping_mul(0x9e37_79b1) >> (32 - WAYS.ilog2())))
 }

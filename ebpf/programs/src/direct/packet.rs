@@ -1,13 +1,12 @@
 //! A packet in tc or in XDP, behind one interface.
 
 use aya_ebpf::bindings::bpf_adj_room_mode::BPF_ADJ_ROOM_MAC;
-use aya_ebpf::bindings::xdp_action::XDP_TX;
 use aya_ebpf::bindings::{
     __sk_buff, BPF_F_INGRESS, BPF_F_RECOMPUTE_CSUM, BPF_FIB_LKUP_RET_FRAG_NEEDED,
-    BPF_FIB_LKUP_RET_NO_NEIGH, bpf_fib_lookup, xdp_md,
+    BPF_FIB_LKUP_RET_NO_NEIGH, bpf_fib_lookup,
 };
 use aya_ebpf::helpers::generated as helpers;
-use aya_ebpf::programs::{TcContext, XdpContext};
+use aya_ebpf::programs::TcContext;
 use bytemuck::Pod;
 use core::ffi::c_void;
 use core::ptr;
@@ -15,6 +14,7 @@ use shunt_maps::direct::{HANDED_BACK, Wrapper};
 use shunt_maps::{Address, Mac};
 
 use crate::headers::{ETHERNET, Ip, Outer};
+use crate::xdp_frame::XdpFrame;
 
 const PACKET_HOST: u32 = 0;
 /// The flags of `bpf_skb_adjust_room`.
@@ -35,8 +35,7 @@ pub trait Packet: Copy {
     /// Makes room for an [`Outer`] before the IP header. The Ethernet header must be written anew.
     fn make_room<I: Ip>(self) -> bool;
 
-    /// Looks up the route and the neighbour for a packet of `size` bytes. Nothing is cached, so
-    /// every change to them takes effect at once.
+    /// Looks up the route and the neighbour for a packet of `size` bytes.
     #[inline(always)]
     fn route<I: Ip>(self, source: &Address, destination: &Address, size: u32) -> Route {
         const AF_INET: u8 = 2;
@@ -223,9 +222,6 @@ impl Skb {
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct XdpFrame(*mut xdp_md);
-
 impl Packet for XdpFrame {
     #[inline(always)]
     fn context(self) -> *mut c_void {
@@ -234,13 +230,12 @@ impl Packet for XdpFrame {
 
     #[inline(always)]
     fn link(self) -> u32 {
-        field!(self, ingress_ifindex)
+        XdpFrame::link(self)
     }
 
     #[inline(always)]
     fn length(self) -> u32 {
-        // SAFETY: the helper takes only the context.
-        unsafe { helpers::bpf_xdp_get_buff_len(self.0) as u32 }
+        XdpFrame::length(self)
     }
 
     #[inline(always)]
@@ -250,38 +245,17 @@ impl Packet for XdpFrame {
 
     #[inline(always)]
     fn load<T: Pod>(self, offset: u32, into: &mut T) -> bool {
-        let (into, length) = (ptr::from_mut(into).cast(), size_of::<T>() as u32);
-        // SAFETY: the helper writes no more than the value's size, and any bytes are a valid `T`.
-        unsafe { helpers::bpf_xdp_load_bytes(self.0, offset, into, length) == 0 }
+        self.get(offset).map(|value| *into = value).is_some()
     }
 
     #[inline(always)]
     fn store<T: Pod>(self, offset: u32, from: &T) -> bool {
-        let (from, length) = (ptr::from_ref(from).cast_mut().cast(), size_of::<T>() as u32);
-        // SAFETY: the helper only reads, and no more than the value's size.
-        unsafe { helpers::bpf_xdp_store_bytes(self.0, offset, from, length) == 0 }
+        self.set(offset, *from).is_some()
     }
 
     #[inline(always)]
     fn make_room<I: Ip>(self) -> bool {
         // SAFETY: the helper takes only the context and a number.
         unsafe { helpers::bpf_xdp_adjust_head(self.0, -(Outer::<I>::LENGTH as i32)) == 0 }
-    }
-}
-
-impl XdpFrame {
-    #[inline(always)]
-    pub fn new(context: &XdpContext) -> XdpFrame {
-        XdpFrame(context.ctx)
-    }
-
-    /// The verdict that sends the packet out by `link`.
-    #[inline(always)]
-    pub fn send(self, link: u32) -> u32 {
-        if link == self.link() {
-            return XDP_TX;
-        }
-        // SAFETY: the helper takes only numbers.
-        unsafe { helpers::bpf_redirect(link, 0) as u32 }
     }
 }

@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 use shunt_maps::direct::{Backend, Frontend, PORT, Wrapper};
-use shunt_maps::{Address, Endpoint, UDP};
+use shunt_maps::{Address, Endpoint, Mac, UDP};
 
 use crate::headers::{ETHERNET, Ethernet, Ip, Outer, Role, Summary, same, wire_length};
 use crate::maps;
@@ -16,13 +16,19 @@ pub fn route<I: Ip>(
     frontend: &Frontend,
     backend: &Backend,
 ) -> Route {
+    packet.route::<I>(&frontend.node, &backend.address, size::<I>(inner))
+}
+
+/// What must fit that route's MTU.
+#[inline(always)]
+pub fn size<I: Ip>(inner: &Summary) -> u32 {
     // A connection goes direct only if its later packets fit, or can be made to.
     let later = match inner.role {
         Role::Syn if I::VERSION == 6 => 1280,
         Role::Syn if inner.may_be_fragmented => 1500,
         _ => 0,
     };
-    packet.route::<I>(&frontend.node, &backend.address, inner.size.max(later) + Outer::<I>::LENGTH)
+    inner.size.max(later) + Outer::<I>::LENGTH
 }
 
 /// Writes the outer headers, for which there must be room.
@@ -32,7 +38,7 @@ pub fn write<I: Ip>(
     inner: &Summary,
     (frontend, backend): (&Frontend, &Backend),
     wrapper: &Wrapper,
-    route: &Route,
+    macs: [Mac; 2],
 ) -> bool {
     // Routers and receive queues spread flows by the source port.
     let hash = shunt_maps::direct::flow_hash(&inner.tuple, false);
@@ -43,8 +49,7 @@ pub fn write<I: Ip>(
         udp: [source_port.to_be(), PORT.to_be(), wire_length(length - I::LENGTH), 0],
         wrapper: Wrapper { token: backend.token, is_moved: 0, ..*wrapper },
     };
-    packet.store(0, &Ethernet { macs: route.macs, ethertype: I::ETHERTYPE })
-        && packet.store(ETHERNET, &outer)
+    packet.store(0, &Ethernet { macs, ethertype: I::ETHERTYPE }) && packet.store(ETHERNET, &outer)
 }
 
 /// Whether the wrapper is for a backend of `frontend` on this node, and has that backend's token.

@@ -48,8 +48,9 @@ impl FastPath {
         let services = ServiceMap::adopt(&object)?;
         metrics::count_from(object.map(COUNTERS)?.try_into()?);
         let _flows = flows::start(&object, settings.marks(), policy_was_lost)?;
-        let links = Links::start(&mut object, &controls)?;
-        let direct = DirectForwarding::new(&object, pins.clone(), &settings.ebpf.xdp_links)?;
+        let xdp_links = &settings.ebpf.xdp_links;
+        let links = Links::start(&mut object, &controls, pins.clone(), xdp_links)?;
+        let direct = DirectForwarding::new(&object, pins.clone(), !xdp_links.is_empty())?;
         Ok(FastPath { direct, services, controls, links, _flows, pins })
     }
 

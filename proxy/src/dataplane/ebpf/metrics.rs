@@ -40,6 +40,7 @@ struct Metrics {
     entries: Gauges,
     capacity: Gauges,
     bytes: Gauges,
+    xdp_links: Gauges,
 }
 
 static PROGRAM_COUNTERS: Mutex<Option<PerCpuArray<MapData, Counters>>> = Mutex::new(None);
@@ -48,8 +49,10 @@ static DECLINED: [AtomicU64; Decline::ALL.len()] = [const { AtomicU64::new(0) };
 
 static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
     let counter = |name, help, read| register(name, help, ReadAtScrape(read));
-    let carried = || program_counters().iter().map(|cpu| cpu.carried).sum();
+    let carried = || program_counters().iter().map(|cpu| cpu.carried + cpu.carried_in_xdp).sum();
     counter("shunt_fast_path_packets", "Packets that the flow layer carried", carried);
+    let in_xdp = || program_counters().iter().map(|cpu| cpu.carried_in_xdp).sum();
+    counter("shunt_fast_path_xdp_packets", "Packets that the flow layer carried in XDP", in_xdp);
     let picks = || nftables::picks_taken().unwrap_or(0);
     counter(
         "shunt_fast_path_picks",
@@ -64,6 +67,7 @@ static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
         entries: gauges("shunt_map_entries", "Entries in an eBPF map"),
         capacity: gauges("shunt_map_capacity", "Entries that an eBPF map holds before it grows"),
         bytes: gauges("shunt_map_bytes", "Kernel memory that an eBPF map takes"),
+        xdp_links: gauges("shunt_xdp_links", "Links with the XDP program, and those that it uses"),
     }
 });
 
@@ -118,10 +122,16 @@ pub(super) fn set_active(layer: Layer, active: bool) {
     METRICS.active.get_or_create(&[("layer", layer.name())]).set(active.into());
 }
 
+pub(super) fn set_xdp_links(counts: [usize; 3]) {
+    for (state, count) in ["attached", "receiving", "sending"].into_iter().zip(counts) {
+        METRICS.xdp_links.get_or_create(&[("state", state)]).set(count as i64);
+    }
+}
+
 /// In another mode, a layer that is off is no fault.
 pub(super) fn clear_gauges() {
-    let Metrics { active, entries, capacity, bytes } = &*METRICS;
-    [active, entries, capacity, bytes].into_iter().for_each(Gauges::clear);
+    let Metrics { active, entries, capacity, bytes, xdp_links } = &*METRICS;
+    [active, entries, capacity, bytes, xdp_links].into_iter().for_each(Gauges::clear);
 }
 
 pub(super) fn map_use<K: Stored, V: Stored>(

@@ -17,6 +17,9 @@ pub(super) static EMBEDDED: &[u8] = aya::include_bytes_aligned!("../../../../ebp
 pub(super) const PROGRAMS: [(&str, TcAttachType); 2] =
     [("shunt_ingress", TcAttachType::Ingress), ("shunt_egress", TcAttachType::Egress)];
 
+pub(super) const XDP_ENTRY: &str = "shunt_xdp";
+pub(super) const XDP_FLOWS: &str = "shunt_xdp_flows";
+
 pub(super) const BRIDGED: &str = "shunt_bridged";
 pub(super) const CODES: &str = "shunt_codes";
 pub(super) const COUNTERS: &str = "shunt_counters";
@@ -27,9 +30,11 @@ pub(super) const REPORTS: &str = "shunt_reports";
 pub(super) const REVOKED: &str = "shunt_revoked";
 pub(super) const SERVICES: &str = "shunt_services";
 pub(super) const STAGES: &str = "shunt_stages";
+pub(super) const XDP_LINKS: &str = "shunt_xdp_links";
+pub(super) const XDP_STAGES: &str = "shunt_xdp_stages";
 /// The maps that the next start shares with this one's programs until it has replaced them.
-pub(super) const PINNED: [&str; 8] =
-    [STAGES, BRIDGED, CONTROL, COUNTERS, FLOWS, LINKS, REVOKED, SERVICES];
+pub(super) const PINNED: [&str; 10] =
+    [STAGES, BRIDGED, CONTROL, COUNTERS, FLOWS, LINKS, REVOKED, SERVICES, XDP_LINKS, XDP_STAGES];
 
 /// A new aya loader parses the kernel's BTF. The programs do not need that, and it takes more memory
 /// than all the rest of shunt. So the loader is made on a thread whose root folder has no BTF.
@@ -80,12 +85,19 @@ impl Object {
         Ok(self.0.program(name).with_context(|| format!("no program {name}"))?.fd()?.try_clone()?)
     }
 
-    pub(super) fn xdp_program(&mut self, name: &str) -> Result<&mut Xdp> {
-        Ok(self.0.program_mut(name).with_context(|| format!("no program {name}"))?.try_into()?)
+    /// Passes an XDP program through the verifier.
+    pub(super) fn xdp_program(&mut self, name: &str) -> Result<&Xdp> {
+        let program = self.0.program_mut(name).with_context(|| format!("no program {name}"))?;
+        let program: &mut Xdp = program.try_into()?;
+        program.load().with_context(|| format!("the kernel refuses {name}"))?;
+        Ok(program)
     }
 
     #[cfg(test)]
-    pub(super) fn loaded(&self, name: &str) -> &SchedClassifier {
+    pub(super) fn loaded<'a, T>(&'a self, name: &str) -> &'a T
+    where
+        &'a T: TryFrom<&'a aya::programs::Program, Error = aya::programs::ProgramError>,
+    {
         self.0.program(name).unwrap().try_into().unwrap()
     }
 

@@ -8,4 +8,4 @@ mod socket;
 pub(crate) mod wire;
 
 pub(crate) use batch::{Attributes, Batch, attribute, attributes};
-pub(crate) use socket::Socket;
+pub(crate) use socket::{GENERIC_HEADER, Socket};

@@ -9,8 +9,10 @@ use netlink_packet_core::{
 };
 use nix::sys::socket::{setsockopt, sockopt};
 
-use super::Batch;
+use super::{Batch, attribute};
 
+/// What comes before the attributes in generic netlink.
+pub(crate) const GENERIC_HEADER: usize = 4;
 /// The kernel fills no more than this into one datagram of a dump.
 const MAX_REPLY_BYTES: usize = 64 * 1024;
 /// Room for the errors of a large batch.
@@ -44,6 +46,24 @@ impl Socket {
             reply: Vec::with_capacity(MAX_REPLY_BYTES),
             send_buffer_bytes: 64 * 1024,
         })
+    }
+
+    /// The number of a generic netlink family, if the kernel has it.
+    pub(crate) fn generic_family(&mut self, name: &str) -> io::Result<Option<u16>> {
+        let (mut request, mut family) = (Batch::default(), None);
+        let header = [libc::CTRL_CMD_GETFAMILY as u8, 1, 0, 0];
+        request.push(libc::GENL_ID_CTRL as u16, 0, &header, |message| {
+            message.text(libc::CTRL_ATTR_FAMILY_NAME as u16, name);
+        });
+        let outcome = self.query(&request, |_, reply| {
+            let found = reply.get(GENERIC_HEADER..).unwrap_or_default();
+            let id = attribute(found, libc::CTRL_ATTR_FAMILY_ID as u16);
+            family = id.and_then(|id| id.try_into().ok()).map(u16::from_ne_bytes);
+        });
+        match outcome {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            outcome => outcome.map(|()| family),
+        }
     }
 
     /// From now on it gets that multicast group's messages.

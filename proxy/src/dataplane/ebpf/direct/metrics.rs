@@ -13,24 +13,14 @@ use shunt_maps::direct::{Counters, Outcome};
 
 use crate::metrics::register;
 
-struct Gauges {
-    backends: Family<[(&'static str, &'static str); 1], Gauge>,
-    xdp_links: Gauge,
-}
+type Gauges = Family<[(&'static str, &'static str); 1], Gauge>;
 
 static COUNTERS: Mutex<Option<PerCpuArray<MapData, Counters>>> = Mutex::new(None);
 
-static GAUGES: LazyLock<Gauges> = LazyLock::new(|| {
+static BACKENDS: LazyLock<Gauges> = LazyLock::new(|| {
     register("shunt_direct_packets", "What became of the packets for direct frontends", Packets);
     let backends = "Pairs of a direct frontend and a backend on another node";
-    Gauges {
-        backends: register("shunt_direct_backends", backends, Family::default()),
-        xdp_links: register(
-            "shunt_direct_xdp_links",
-            "Links with the XDP program",
-            Gauge::default(),
-        ),
-    }
+    register("shunt_direct_backends", backends, Family::default())
 });
 
 #[derive(Clone, Debug)]
@@ -52,23 +42,18 @@ impl EncodeMetric for Packets {
 }
 
 pub(super) fn count_from(counters: PerCpuArray<MapData, Counters>) {
-    LazyLock::force(&GAUGES);
+    LazyLock::force(&BACKENDS);
     *COUNTERS.lock().unwrap_or_else(PoisonError::into_inner) = Some(counters);
 }
 
 pub(super) fn stop() {
     if COUNTERS.lock().unwrap_or_else(PoisonError::into_inner).take().is_some() {
         set_remote_backends([0; 2]);
-        set_xdp_links(0);
     }
 }
 
 pub(super) fn set_remote_backends([not_ready, ready]: [i64; 2]) {
     for (state, count) in [("not_ready", not_ready), ("ready", ready)] {
-        GAUGES.backends.get_or_create(&[("state", state)]).set(count);
+        BACKENDS.get_or_create(&[("state", state)]).set(count);
     }
-}
-
-pub(super) fn set_xdp_links(count: usize) {
-    GAUGES.xdp_links.set(count as i64);
 }

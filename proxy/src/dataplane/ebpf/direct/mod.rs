@@ -8,7 +8,6 @@ mod frontends;
 mod metrics;
 mod slots;
 mod upkeep;
-mod xdp;
 
 use std::fs;
 use std::sync::{Arc, Mutex};
@@ -17,11 +16,11 @@ use anyhow::{Context, Result};
 use aya::maps::{MapData, ProgramArray};
 use aya::programs::ProgramFd;
 use shunt_maps::direct::{STAGE_DIRECT, STAGE_INGRESS};
-use smol_str::SmolStr;
+use shunt_maps::xdp;
 
 use self::backends::Backends;
 use self::frontends::Frontends;
-use super::object::{LINKS, Object, PROGRAMS, STAGES};
+use super::object::{LINKS, Object, PROGRAMS, STAGES, XDP_LINKS, XDP_STAGES};
 use super::pins::Pins;
 use super::warn_once;
 use super::worker::Worker;
@@ -30,21 +29,22 @@ use crate::plan::{Change, DirectMember, Frontend, Plan, Route};
 static EMBEDDED: &[u8] = aya::include_bytes_aligned!("../../../../../ebpf/direct.o");
 
 const PROGRAM: &str = "shunt_direct";
+const XDP_PROGRAM: &str = "shunt_xdp_wrap";
 const BACKENDS: &str = "direct_backends";
 const COUNTERS: &str = "direct_counters";
 const FLOWS: &str = "direct_flows";
 const FRONTENDS: &str = "direct_frontends";
 const NODE: &str = "direct_node";
 const SLOTS: &str = "direct_slots";
-const XDP_LINKS: &str = "direct_xdp";
-const PINNED: [&str; 7] = [BACKENDS, COUNTERS, FLOWS, FRONTENDS, NODE, SLOTS, XDP_LINKS];
+const PINNED: [&str; 6] = [BACKENDS, COUNTERS, FLOWS, FRONTENDS, NODE, SLOTS];
 
 /// Dropping it leaves the kernel as it is, for the next start to adopt.
 pub(super) struct DirectForwarding {
     pins: Option<Pins>,
     stages: ProgramArray<MapData>,
     ingress: ProgramFd,
-    xdp_links: Vec<SmolStr>,
+    xdp_stages: ProgramArray<MapData>,
+    has_xdp: bool,
     running: Option<Running>,
     has_failed: bool,
 }
@@ -59,13 +59,14 @@ impl DirectForwarding {
     pub(super) fn new(
         fast_path: &Object,
         pins: Option<Pins>,
-        xdp_links: &[SmolStr],
+        has_xdp: bool,
     ) -> Result<DirectForwarding> {
         Ok(DirectForwarding {
             pins,
             stages: fast_path.map(STAGES)?.try_into()?,
             ingress: fast_path.handle(PROGRAMS[0].0)?,
-            xdp_links: xdp_links.to_vec(),
+            xdp_stages: fast_path.map(XDP_STAGES)?.try_into()?,
+            has_xdp,
             running: None,
             has_failed: false,
         })
@@ -125,7 +126,13 @@ impl DirectForwarding {
         let wanted = plan.routes.iter().filter(is_direct).map(|(frontend, _)| *frontend);
         let all = std::collections::BTreeSet::from_iter(wanted.chain(frontends.adopted()?));
         frontends.update(all.into_iter().map(|it| (it, plan.routes.get(&it))))?;
-        let _upkeep = upkeep::start(object, backends, pins.clone(), self.xdp_links.clone())?;
+        let _upkeep = upkeep::start(&object, backends)?;
+        if self.has_xdp {
+            match object.xdp_program(XDP_PROGRAM) {
+                Ok(program) => self.xdp_stages.set(xdp::STAGE_DIRECT, program.fd()?, 0)?,
+                Err(error) => warn_once("direct forwarding runs in tc", format_args!("{error:#}")),
+            }
+        }
         self.running = Some(Running { frontends, _upkeep });
         Ok(())
     }
@@ -141,11 +148,11 @@ impl DirectForwarding {
         self.running = None;
         metrics::stop();
         // Each of these fails only if there is nothing to remove.
+        let _ = self.xdp_stages.clear_index(&xdp::STAGE_DIRECT);
         for stage in [STAGE_DIRECT, STAGE_INGRESS] {
             let _ = self.stages.clear_index(&stage);
         }
         if let Some(pins) = &self.pins {
-            xdp::detach_all_but(pins, &[]);
             PINNED.iter().for_each(|name| drop(fs::remove_file(pins.path(name))));
         }
     }
@@ -160,7 +167,11 @@ impl Drop for DirectForwarding {
 }
 
 fn open(pins: Option<&Pins>) -> Result<Object> {
-    Object::open_pinning(EMBEDDED, &[&PINNED[..], &[LINKS, STAGES]].concat(), pins)
+    Object::open_pinning(
+        EMBEDDED,
+        &[&PINNED[..], &[LINKS, STAGES, XDP_LINKS, XDP_STAGES]].concat(),
+        pins,
+    )
 }
 
 #[cfg(test)]
@@ -171,6 +182,6 @@ mod tests {
     fn the_verifier_accepts_both_programs() {
         let mut object = open(None).unwrap();
         object.program(PROGRAM).unwrap();
-        object.xdp_program(xdp::PROGRAM).unwrap().load().unwrap();
+        object.xdp_program(XDP_PROGRAM).unwrap();
     }
 }

@@ -1,4 +1,4 @@
-//! The thread that sends the heartbeat and the probes, forgets old flows, and keeps XDP attached.
+//! The thread that sends the heartbeat and the probes, and forgets old flows.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -7,14 +7,11 @@ use anyhow::Result;
 use aya::maps::{Array, MapData};
 use shunt_maps::Tuple;
 use shunt_maps::direct::{Known, Node, Seconds, seconds};
-use smol_str::SmolStr;
 
 use super::backends::Backends;
-use super::xdp::XdpLinks;
 use super::{FLOWS, NODE};
 use crate::dataplane::ebpf::maps::{self, Hash};
 use crate::dataplane::ebpf::object::Object;
-use crate::dataplane::ebpf::pins::Pins;
 use crate::dataplane::ebpf::warn_once;
 use crate::dataplane::ebpf::worker::Worker;
 
@@ -31,22 +28,15 @@ struct Upkeep {
     node: Array<MapData, Node>,
     flows: Hash<Tuple, Known>,
     backends: Arc<Mutex<Backends>>,
-    xdp: XdpLinks,
     next_heartbeat: Instant,
     next_sweep: Instant,
 }
 
-pub(super) fn start(
-    object: Object,
-    backends: Arc<Mutex<Backends>>,
-    pins: Pins,
-    xdp_links: Vec<SmolStr>,
-) -> Result<Worker> {
+pub(super) fn start(object: &Object, backends: Arc<Mutex<Backends>>) -> Result<Worker> {
     let mut upkeep = Upkeep {
         node: object.map(NODE)?.try_into()?,
         flows: object.map(FLOWS)?.try_into()?,
         backends,
-        xdp: XdpLinks::new(object, pins, xdp_links)?,
         next_heartbeat: Instant::now(),
         next_sweep: Instant::now() + SWEEP_PERIOD,
     };
@@ -68,7 +58,6 @@ impl Upkeep {
         if self.next_heartbeat <= Instant::now() {
             self.next_heartbeat = Instant::now() + HEARTBEAT_PERIOD;
             heartbeat(&mut self.node)?;
-            self.xdp.follow()?;
         }
         if self.next_sweep <= Instant::now() {
             self.next_sweep = Instant::now() + SWEEP_PERIOD;

@@ -11,13 +11,14 @@ use anyhow::Result;
 use shunt_maps::{Dependency, Link};
 
 use super::facts::{LinkFacts, LinkReader};
+use super::xdp::XdpLinks;
 use crate::dataplane::Drift;
 use crate::dataplane::ebpf::maps::{self, Controls, Hash};
 use crate::dataplane::ebpf::metrics::{self, Layer};
 use crate::dataplane::ebpf::object::{LINKS, Object, PROGRAMS};
 use crate::dataplane::ebpf::{sys, warn_once};
 
-/// How often the tcx programs are listed.
+/// How often the tcx programs are listed, and the links with XDP are read.
 const POLL_PERIOD: Duration = Duration::from_secs(1);
 /// How often every link is read and its map entry written again, in case someone changed that.
 const RESYNC_PERIOD: Duration = Duration::from_secs(30);
@@ -39,6 +40,7 @@ pub(super) enum Changed {
 pub(super) struct Attacher {
     reader: LinkReader,
     map: Hash<u32, Link>,
+    xdp: XdpLinks,
     controls: Arc<Controls>,
     /// With their ids, in the order of [`PROGRAMS`].
     programs: Vec<(OwnedFd, u32)>,
@@ -62,6 +64,7 @@ struct KnownLink {
 impl Attacher {
     pub(super) fn new(
         object: &mut Object,
+        xdp: XdpLinks,
         controls: Arc<Controls>,
         repairs: Arc<Mutex<Drift>>,
     ) -> Result<Attacher> {
@@ -73,6 +76,7 @@ impl Attacher {
         Ok(Attacher {
             reader: LinkReader::open()?,
             map,
+            xdp,
             controls,
             programs,
             repairs,
@@ -120,10 +124,11 @@ impl Attacher {
     fn round(&mut self) -> Result<Instant> {
         let now = Instant::now();
         let is_first = self.next_resync.is_none();
+        let is_poll_due = self.next_poll <= now;
         if self.next_resync.is_none_or(|due| due <= now) {
             self.resync()?;
             self.next_resync = Some(now + RESYNC_PERIOD);
-        } else if self.next_poll <= now {
+        } else if is_poll_due {
             self.poll_tcx();
             self.next_poll = now + POLL_PERIOD;
         }
@@ -131,7 +136,11 @@ impl Attacher {
             self.to_read_later.extract_if(.., |_, due| *due <= now).map(|(index, _)| index),
         );
         let is_delayed = !self.reader.tc.has_tcx && !is_first;
-        self.read_changed(if is_delayed { now + CLSACT_DELAY } else { now })?;
+        let read = self.read_changed(if is_delayed { now + CLSACT_DELAY } else { now })?;
+        let mut read = read.iter().filter_map(|index| self.links.get(index));
+        if is_poll_due || read.any(|link| self.xdp.is_named(&link.facts)) {
+            self.follow_xdp()?;
+        }
 
         let due = self.to_attach.iter().find(|(_, from)| **from <= now).map(|(index, _)| *index);
         if let Some(index) = due {
@@ -173,8 +182,15 @@ impl Attacher {
         }
     }
 
-    /// `usable_from` is for the links that are new.
-    fn read_changed(&mut self, usable_from: Instant) -> Result<()> {
+    fn follow_xdp(&mut self) -> Result<()> {
+        let named = self.links.values().filter(|link| self.xdp.is_named(&link.facts));
+        let named = Vec::from_iter(named.map(|link| (link.facts.clone(), link.permissions)));
+        let changed = self.xdp.follow(&named, &mut self.reader)?;
+        self.controls.revoke(changed.into_iter().map(Dependency::Link))
+    }
+
+    /// `usable_from` is for the links that are new. Returns the links that may have changed.
+    fn read_changed(&mut self, usable_from: Instant) -> Result<BTreeSet<u32>> {
         let (mut affected, mut revoked) = (BTreeSet::new(), BTreeSet::new());
         for index in std::mem::take(&mut self.to_read) {
             let facts = self.reader.read(index).unwrap_or_else(|error| {
@@ -196,10 +212,11 @@ impl Attacher {
             affected.insert(index);
         }
         affected.extend(&revoked);
-        for index in affected {
+        for &index in &affected {
             revoked.extend(self.update(index)?.then_some(index));
         }
-        self.controls.revoke(revoked.into_iter().map(Dependency::Link))
+        self.controls.revoke(revoked.into_iter().map(Dependency::Link))?;
+        Ok(affected)
     }
 
     fn note_detached(&self, old: &KnownLink, new: &LinkFacts) {

@@ -8,7 +8,7 @@ use netlink_packet_core::{NLM_F_DUMP, Parseable};
 use netlink_packet_route::RouteNetlinkMessage::GetLink;
 use netlink_packet_route::link::{
     InfoKind, LinkAttribute, LinkExtentMask, LinkFlags, LinkHeader, LinkInfo, LinkLayerType,
-    LinkMessage,
+    LinkMessage, LinkXdp,
 };
 use shunt_maps::Link;
 
@@ -18,17 +18,19 @@ use crate::dataplane::ebpf::object::PROGRAMS;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct LinkFacts {
-    index: u32,
+    pub index: u32,
     pub name: String,
     kind: Option<InfoKind>,
     is_ethernet: bool,
     has_queue: bool,
     leaves_namespace: bool,
     pub master: Option<u32>,
-    /// Only compared: when a bridge's state, MTU or address changes, its ports' leases end.
+    /// When a bridge's state, MTU or address changes, its ports' leases end.
     state: (bool, u32, Vec<u8>),
     /// In the order of [`PROGRAMS`]: ingress, then egress.
     pub attached: [Attached; 2],
+    /// Its id.
+    pub xdp_program: Option<u32>,
 }
 
 impl LinkFacts {
@@ -45,6 +47,12 @@ impl LinkFacts {
                 LinkAttribute::LinkNetNsId(_) => facts.leaves_namespace = true,
                 LinkAttribute::Mtu(mtu) => facts.state.1 = mtu,
                 LinkAttribute::Address(address) => facts.state.2 = address,
+                LinkAttribute::Xdp(details) => {
+                    facts.xdp_program = details.into_iter().find_map(|detail| match detail {
+                        LinkXdp::ProgId(id) => Some(id),
+                        _ => None,
+                    });
+                }
                 LinkAttribute::LinkInfo(infos) => {
                     facts.kind = infos.into_iter().find_map(|info| match info {
                         LinkInfo::Kind(kind) => Some(kind),
@@ -55,6 +63,14 @@ impl LinkFacts {
             }
         }
         facts
+    }
+
+    pub(super) fn mac(&self) -> &[u8] {
+        &self.state.2
+    }
+
+    pub(super) fn is_veth(&self) -> bool {
+        self.kind == Some(InfoKind::Veth)
     }
 
     pub(super) fn hook(&self, direction: TcAttachType) -> Hook<'_> {
@@ -78,7 +94,7 @@ impl LinkFacts {
                 || bridge.attached.iter().any(|it| it.others)
         });
         let [ingress, egress] = &self.attached;
-        let is_veth = self.kind == Some(InfoKind::Veth);
+        let is_veth = self.is_veth();
         let may_lead_to_pod =
             is_veth || matches!(self.kind, Some(InfoKind::Netkit | InfoKind::Tun));
         let flags = [

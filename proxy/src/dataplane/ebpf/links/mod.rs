@@ -2,20 +2,26 @@
 
 mod attacher;
 mod changes;
+mod driver;
 mod facts;
 mod rtnetlink;
 mod tc;
 mod watcher;
+mod xdp;
+mod xdp_hook;
 
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
 use anyhow::Result;
+use smol_str::SmolStr;
 
 use self::attacher::Attacher;
 use self::facts::LinkReader;
 use self::watcher::Watcher;
+use self::xdp::XdpLinks;
 use super::maps::Controls;
 use super::object::{BRIDGED, Object, PROGRAMS};
+use super::pins::Pins;
 use super::worker::Worker;
 use crate::dataplane::Drift;
 
@@ -28,9 +34,15 @@ pub(super) struct Links {
 }
 
 impl Links {
-    pub(super) fn start(object: &mut Object, controls: &Arc<Controls>) -> Result<Links> {
+    pub(super) fn start(
+        object: &mut Object,
+        controls: &Arc<Controls>,
+        pins: Option<Pins>,
+        xdp_links: &[SmolStr],
+    ) -> Result<Links> {
         let (repairs, (sender, changes)) = (Arc::default(), mpsc::channel());
-        let attacher = Attacher::new(object, Arc::clone(controls), Arc::clone(&repairs))?;
+        let xdp = XdpLinks::new(object, pins, xdp_links)?;
+        let attacher = Attacher::new(object, xdp, Arc::clone(controls), Arc::clone(&repairs))?;
         let watcher =
             Watcher::subscribe(object.map(BRIDGED)?.try_into()?, Arc::clone(controls), sender)?;
         let _watcher = Worker::spawn("leases", |stop| watcher.run(&stop))?;

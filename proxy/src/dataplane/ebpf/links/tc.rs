@@ -17,6 +17,7 @@ use netlink_packet_route::tc::{
 use super::rtnetlink::Rtnetlink;
 use crate::dataplane::ebpf::object::PROGRAMS;
 use crate::dataplane::ebpf::sys::{self, TcxPosition};
+use crate::kernel::netlink::attribute;
 
 /// Our filters come after nearly any other.
 const PRIORITY: u32 = 0xfff0;
@@ -123,6 +124,23 @@ impl TrafficControl {
             sys::detach_tcx(hook.index, hook.direction, program.fd()?.as_fd())?;
         }
         Ok(())
+    }
+
+    /// Whether someone has given the link a queue that may hold packets back or rank them. The
+    /// kernel's default queues, which have no handle, and plain FIFOs only wait for the card.
+    pub(super) fn has_shaping_queue(&mut self, index: u32) -> io::Result<bool> {
+        const TC_HEADER: usize = 20;
+        const PLAIN: [&[u8]; 6] =
+            [b"noqueue\0", b"mq\0", b"pfifo\0", b"bfifo\0", b"clsact\0", b"ingress\0"];
+        let mut found = false;
+        self.socket.query(&GetQueueDiscipline(TcMessage::default()), NLM_F_DUMP, |payload| {
+            let Ok(header) = TcHeader::parse(payload) else { return };
+            let kind = payload.get(TC_HEADER..).and_then(|it| attribute(it, libc::TCA_KIND));
+            found |= header.index == index.cast_signed()
+                && header.handle != TcHandle::UNSPEC
+                && kind.is_none_or(|kind| !PLAIN.contains(&kind));
+        })?;
+        Ok(found)
     }
 
     fn add_clsact(&mut self, index: u32) -> Result<()> {

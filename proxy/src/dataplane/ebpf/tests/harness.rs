@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use aya::maps::{Array, MapData, PerCpuArray, RingBuf};
-use aya::programs::{TestRun, TestRunOptions};
+use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
 use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::unistd::Pid;
 use shunt_maps::{
@@ -15,6 +15,7 @@ use crate::dataplane::ebpf::flows::unleased;
 use crate::dataplane::ebpf::maps::{self, Controls, Hash, Resizable, address};
 use crate::dataplane::ebpf::object::{
     CODES, CONTROL, COUNTERS, EMBEDDED, LINKS, Object, PROGRAMS, REPORTS, REVOKED, SERVICES,
+    XDP_FLOWS,
 };
 use crate::dataplane::ebpf::picks::{SlotCodes, slot_codes};
 use crate::net::{Family, Protocol};
@@ -146,6 +147,7 @@ pub fn with_programs(test: impl Fn(&mut Programs, Packet) + Send + Sync) {
 
         let mut object = Object::open(EMBEDDED, None).unwrap();
         PROGRAMS.iter().for_each(|(name, _)| drop(object.program(name).unwrap()));
+        object.xdp_program(XDP_FLOWS).unwrap();
         let controls = Controls::new(typed(&object, CONTROL), typed(&object, REVOKED)).unwrap();
         typed::<Array<_, SlotCodes>>(&object, CODES).set(0, slot_codes(), 0).unwrap();
         let mut programs = Programs { reports: typed(&object, REPORTS), object, controls };
@@ -183,7 +185,13 @@ impl Programs {
             ctx_out: Some(bytemuck::cast_slice_mut(&mut context_out)),
             ..TestRunOptions::new()
         };
-        let verdict = self.object.loaded(name).test_run(options).ok()?.return_value.cast_signed();
+        let verdict = self
+            .object
+            .loaded::<SchedClassifier>(name)
+            .test_run(options)
+            .ok()?
+            .return_value
+            .cast_signed();
         Some((verdict, output, context_out[PRIORITY]))
     }
 

@@ -2,6 +2,7 @@
 
 mod harness;
 mod packets;
+mod xdp;
 
 use std::process::Command;
 use std::time::Duration;

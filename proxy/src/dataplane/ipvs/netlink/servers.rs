@@ -9,7 +9,7 @@ use smol_str::SmolStr;
 
 use crate::dataplane::ipvs::state::{BaseObject, REPLY_MARK, ServerOptions};
 use crate::kernel::netlink::wire::{address_family, family_of, fixed, ip_of, text_of};
-use crate::kernel::netlink::{Attributes, Batch, Socket, attribute};
+use crate::kernel::netlink::{Attributes, Batch, GENERIC_HEADER, Socket, attribute};
 use crate::net::{Family, Protocol};
 use crate::plan::{Backend, Frontend};
 
@@ -26,7 +26,6 @@ pub(super) enum Command {
     SetTimeouts = 12,
 }
 
-const GENERIC_HEADER: usize = 4;
 const SERVER: u16 = 1;
 const DESTINATION: u16 = 2;
 /// For TCP, TCP after a FIN, and UDP.
@@ -78,21 +77,8 @@ impl Servers {
     /// `None` while the ip_vs module is not loaded.
     pub(super) fn open() -> io::Result<Option<Servers>> {
         let mut socket = Socket::open(NETLINK_GENERIC)?;
-        let mut request = Batch::default();
-        let header = [libc::CTRL_CMD_GETFAMILY as u8, 1, 0, 0];
-        request.push(libc::GENL_ID_CTRL as u16, 0, &header, |message| {
-            message.text(libc::CTRL_ATTR_FAMILY_NAME as u16, "IPVS");
-        });
-        let mut family = None;
-        let outcome = socket.query(&request, |_, reply| {
-            let found = reply.get(GENERIC_HEADER..).unwrap_or_default();
-            family = fixed(found, libc::CTRL_ATTR_FAMILY_ID as u16).map(u16::from_ne_bytes);
-        });
-        match outcome {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            outcome => outcome
-                .map(|()| family.map(|family| Servers { socket, family, scheduler: "rr".into() })),
-        }
+        let family = socket.generic_family("IPVS")?;
+        Ok(family.map(|family| Servers { socket, family, scheduler: "rr".into() }))
     }
 
     /// `options` go with a server that is added or set.
