@@ -71,7 +71,8 @@ impl Fleet<'_> {
         for proxy in &self.proxies {
             let probe = proxy.node().tcp(marker.cluster_ip());
             let arrives = || probe.attempt(Duration::from_millis(200))?.answer();
-            within(self.budget.limit, arrives).with_context(|| proxy.log())?;
+            // The proxies share the cores, so the first may be ready no sooner than the last.
+            within(5 * self.budget.limit, arrives).with_context(|| proxy.log())?;
         }
         // A proxy's other watches come back after pauses of their own.
         sleep(self.budget.phase);

@@ -180,7 +180,7 @@ impl<'a> Run<'a> {
         self.report
             .figures
             .iter()
-            .filter(|figure| figure.unfinished)
+            .filter(|figure| figure.unfinished && figure.key.size <= step.size)
             .any(|figure| figure.key == crate::report::Key { size: figure.key.size, ..key.clone() })
     }
 
