@@ -15,7 +15,7 @@ use super::{pure, recent_lists};
 use crate::report::Figure;
 
 /// Makes a node track connections, as any node with a firewall does.
-const TRACKING: &str = "table ip tracking {
+const TRACKING: &str = "table inet tracking {
     chain prerouting {
         type filter hook prerouting priority 0; ct state untracked
     }
