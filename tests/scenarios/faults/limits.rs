@@ -15,7 +15,7 @@ use shunt_lab::{
     Family, Lab, Mode, Protocol, Scenario, Source, eventually, patience, runner, scenario, within,
 };
 
-use super::{Bystanders, QUICK_CHECKS, await_one_check, ipvs_only_on_request};
+use super::{Bystanders, QUICK_CHECKS, await_one_check, ipvs_only_on_request, rises_above};
 use crate::commands::shunt;
 
 const USUAL_SIZE: usize = 400;
@@ -127,7 +127,8 @@ fn a_large_table_is_repaired(lab: &Lab) -> Result<()> {
     lab.node_a.run("nft flush map ip shunt service-backends-0")?;
     eventually(is_served)?;
     ensure!(repairs()? == before + 1.0, "the repair is not counted once");
-    Ok(())
+    lab.iptables("-t nat -F")?;
+    rises_above(lab, "shunt_repairs_total", before + 1.0)
 }
 
 /// kubernetes/kubernetes#129982

@@ -1,4 +1,4 @@
-//! Reads the tables back on a thread of its own, while changes go on.
+//! Reads rules back on a thread of its own, while changes go on.
 //!
 //! nftables' notifications would tell whose table a commit touched. But while anyone listens, the
 //! kernel holds a page for each rule and element of every program's commit until that ends.
@@ -22,33 +22,36 @@ const LISTINGS: usize = 4;
 /// only what the kernel has too.
 pub(super) type WrittenTables = Mutex<BTreeMap<Family, CompiledTable>>;
 
-pub(super) fn lock(tables: &WrittenTables) -> MutexGuard<'_, BTreeMap<Family, CompiledTable>> {
-    tables.lock().unwrap_or_else(PoisonError::into_inner)
+pub(super) fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(super) struct Audit(JoinHandle<bool>);
 
 impl Audit {
+    pub(super) fn start(passes: impl FnOnce() -> bool + Send + 'static) -> Result<Audit> {
+        let thread = std::thread::Builder::new().name("audit".into()).spawn(passes);
+        Ok(Audit(thread.context("cannot start the audit thread")?))
+    }
+
     /// It stops early if `tables` are dropped.
-    pub(super) fn start(tables: &Arc<WrittenTables>) -> Result<Audit> {
+    pub(super) fn of_tables(tables: &Arc<WrittenTables>) -> Result<Audit> {
         let mut auditor = Auditor { socket: NftSocket::open()?, tables: Arc::downgrade(tables) };
-        let work = move || {
+        Audit::start(move || {
             let passes = Family::ALL.into_iter().all(|family| {
                 let outcome = auditor.table_matches(family);
                 outcome.inspect_err(|error| tracing::debug!("{error:#}")).unwrap_or(false)
             });
             tracing::debug!(passes, "read the nftables tables back");
             passes
-        };
-        let thread = std::thread::Builder::new().name("audit".into()).spawn(work);
-        Ok(Audit(thread.context("cannot start the audit thread")?))
+        })
     }
 
     pub(super) fn is_finished(&self) -> bool {
         self.0.is_finished()
     }
 
-    /// Waits for the end. False if the kernel's tables differ, or could not be read.
+    /// Waits for the end. False if the kernel's rules differ, or could not be read.
     pub(super) fn passes(self) -> bool {
         self.0.join().unwrap_or(false)
     }

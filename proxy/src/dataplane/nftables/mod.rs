@@ -10,6 +10,7 @@ mod ebpf_table;
 mod edit;
 mod gate;
 mod heartbeat;
+mod iptables_rules;
 mod layout;
 mod localhost;
 mod metrics;
@@ -24,10 +25,9 @@ mod writer;
 use anyhow::{Context, Result};
 
 use self::edit::{Edit, Edits};
-use self::gate::IptablesGate;
 use self::heartbeat::Heartbeat;
+use self::iptables_rules::IptablesRules;
 use self::layout::{PICK_COUNTER, RuleOptions};
-use self::localhost::LocalhostRouting;
 use self::metrics::{FAILURES, counted};
 use self::wire::{NftSocket, Transaction};
 use self::writer::TableWriter;
@@ -56,9 +56,7 @@ pub(crate) const KUBE_PROXY_TABLE: &str = "kube-proxy";
 
 struct Nftables {
     tables: TableWriter,
-    forward: xtables::FilterAccepts,
-    gate: IptablesGate,
-    localhost: LocalhostRouting,
+    iptables: IptablesRules,
     /// Starts once the tables are right, so that it never revives stale ones.
     heartbeat: Option<Heartbeat>,
 }
@@ -79,29 +77,18 @@ pub(crate) fn picks_taken() -> std::io::Result<u64> {
 }
 
 fn open_with(settings: &DataplaneSettings, options: RuleOptions) -> Result<Box<dyn Dataplane>> {
-    let tools = xtables::IptablesTools::default();
     Ok(Box::new(Nftables {
         tables: TableWriter::open(options)?,
-        forward: xtables::FilterAccepts::new(&tools, settings.marks(), None),
-        gate: IptablesGate::new(&tools, settings.connection_mark),
-        localhost: LocalhostRouting::new(&tools),
+        iptables: IptablesRules::new(settings),
         heartbeat: None,
     }))
 }
 
 impl Nftables {
-    /// Adds the drift of the few rules that this mode keeps in iptables.
-    fn with_iptables_drift(&mut self, mut drift: Drift, plan: &Plan) -> Result<Drift> {
-        drift.absorb(self.forward.drift(plan)?);
-        drift.absorb(self.localhost.drift()?);
-        drift.absorb(self.gate.drift(plan));
-        Ok(drift)
-    }
-
     /// The tables must not wait for a gate that could not be written.
     fn write_gate(&mut self, plan: &Plan) -> Result<()> {
-        self.gate.reconcile(plan);
-        if self.tables.set_gated(self.gate.variant().is_some()) {
+        self.iptables.writers().gate.reconcile(plan);
+        if self.tables.set_gated(self.iptables_variant().is_some()) {
             counted(&FAILURES.sync, plan, self.tables.reconcile(plan))?;
         }
         Ok(())
@@ -110,11 +97,14 @@ impl Nftables {
 
 impl Dataplane for Nftables {
     fn reconcile(&mut self, plan: &Plan) -> Result<()> {
+        let mut iptables = self.iptables.writers();
         // First, since it may make the filter table that the next step looks for.
-        self.localhost.reconcile(plan);
-        self.forward.reconcile(plan)?;
+        iptables.localhost.reconcile(plan);
+        iptables.forward.reconcile(plan)?;
         // Tables that rely on a gate that is not there yet would stop serving if shunt died now.
-        self.tables.set_gated(self.gate.variant().is_some() && self.gate.drift(plan).is_empty());
+        let gate = &mut iptables.gate;
+        self.tables.set_gated(gate.variant().is_some() && gate.drift(plan).is_empty());
+        drop(iptables);
         counted(&FAILURES.sync, plan, self.tables.reconcile(plan))?;
         if self.heartbeat.is_none() {
             self.heartbeat = Some(Heartbeat::start().context("cannot start the heartbeat")?);
@@ -124,25 +114,35 @@ impl Dataplane for Nftables {
 
     fn apply(&mut self, change: &Change, plan: &Plan) -> Result<()> {
         counted(&FAILURES.sync, plan, self.tables.apply(change, plan))?;
-        self.forward.apply(change, plan)
+        self.iptables.apply(change, plan)
     }
 
     fn follow_firewall(&mut self, plan: &Plan) -> Result<Drift> {
-        self.forward.follow_changes(plan)
+        self.iptables.follow_firewall(plan)
     }
 
     fn drift(&mut self, plan: &Plan) -> Result<Drift> {
-        let drift = self.tables.drift(plan)?;
-        self.with_iptables_drift(drift, plan)
+        let mut drift = self.tables.drift(plan)?;
+        drift.absorb(self.iptables.writers().drift(plan)?);
+        Ok(drift)
     }
 
     fn start_check(&mut self, plan: &Plan) -> Result<Drift> {
-        let drift = self.tables.start_check(plan)?;
-        self.with_iptables_drift(drift, plan)
+        if self.tables.are_small() {
+            return self.drift(plan);
+        }
+        let drift = self.finish_check(plan)?;
+        if drift.is_empty() {
+            self.tables.start_audit()?;
+            self.iptables.start_audit(plan)?;
+        }
+        Ok(drift)
     }
 
     fn finish_check(&mut self, plan: &Plan) -> Result<Drift> {
-        self.tables.finish_check(plan)
+        let mut drift = self.tables.finish_check(plan)?;
+        drift.absorb(self.iptables.finish_check(plan)?);
+        Ok(drift)
     }
 
     fn suspend(&mut self) {
@@ -150,11 +150,12 @@ impl Dataplane for Nftables {
     }
 
     fn maintain(&mut self, plan: &Plan) -> Result<()> {
-        if self.gate.has_failed() { self.write_gate(plan) } else { Ok(()) }
+        let has_failed = self.iptables.writers().gate.has_failed();
+        if has_failed { self.write_gate(plan) } else { Ok(()) }
     }
 
     fn iptables_variant(&self) -> Option<xtables::Variant> {
-        self.gate.variant()
+        self.iptables.writers().gate.variant()
     }
 }
 

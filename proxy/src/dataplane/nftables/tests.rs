@@ -223,7 +223,8 @@ fn a_large_table_is_checked_while_changes_go_on() {
             for (step, (old, new)) in steps.by_ref().enumerate() {
                 tables.apply(&Change::between(old, new), new).unwrap();
                 if step == 0 {
-                    assert!(tables.start_check(new).unwrap().is_empty() && tables.is_auditing());
+                    tables.start_audit().unwrap();
+                    assert!(tables.is_auditing() && !tables.are_small());
                 }
                 drift = tables.finish_check(new).unwrap();
                 if !tables.is_auditing() {

@@ -116,21 +116,19 @@ impl TableWriter {
         self.options.tags == Tags::InAddresses && error_code(error) == Some(libc::EPERM)
     }
 
-    /// Small tables are compared at once, and large ones are left to an audit.
-    pub(super) fn start_check(&mut self, plan: &Plan) -> Result<Drift> {
-        let drift = self.finish_check(plan)?;
-        if !drift.is_empty() || self.audit.is_some() {
-            return Ok(drift);
-        }
+    /// Whether they can be compared with the plan in no time.
+    pub(super) fn are_small(&self) -> bool {
         let items: usize = lock(&self.written).values().map(|it| it.checksums.items()).sum();
-        if items <= MAX_ITEMS_CHECKED_AT_ONCE {
-            return self.drift(plan);
-        }
+        items <= MAX_ITEMS_CHECKED_AT_ONCE
+    }
+
+    /// Does nothing if one is running, or no other program has committed since the last.
+    pub(super) fn start_audit(&mut self) -> Result<()> {
         let generation = Some(self.socket.generation()?);
-        if self.verified != generation {
-            (self.audit, self.verified) = (Some(Audit::start(&self.written)?), generation);
+        if self.audit.is_none() && self.verified != generation {
+            (self.audit, self.verified) = (Some(Audit::of_tables(&self.written)?), generation);
         }
-        Ok(drift)
+        Ok(())
     }
 
     /// An audit only raises a suspicion. The plan decides, and names the differences.
@@ -154,7 +152,7 @@ impl TableWriter {
     /// Whether an audit of the tables as they are now passes.
     #[cfg(test)]
     pub(super) fn passes_audit(&self) -> bool {
-        Audit::start(&self.written).unwrap().passes()
+        Audit::of_tables(&self.written).unwrap().passes()
     }
 
     pub(super) fn drift(&mut self, plan: &Plan) -> Result<Drift> {
