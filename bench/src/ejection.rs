@@ -138,6 +138,22 @@ pub fn summary(report: &Report) -> Summary {
     Summary {
         header: ["Proxy", FAILED, DELAYED, SLOWEST].map(String::from).into(),
         rows: rows.collect(),
+        readme: readme(report),
         ..Summary::default()
     }
+}
+
+/// Each program's worst figure, of all its modes and families.
+fn readme(report: &Report) -> Option<String> {
+    let worst = |program: &str, measure: &str| {
+        let own = report.figures.iter().filter(|it| it.key.contender.starts_with(program));
+        let figures = own.filter(|it| it.key.measure == measure);
+        figures.max_by(|a, b| a.rounds[0].total_cmp(&b.rounds[0])).map(Figure::show)
+    };
+    let (failed, delayed) = (worst("shunt", FAILED)?, worst("shunt", DELAYED)?);
+    let peer = worst("kube-proxy", FAILED).map(|it| format!(" kube-proxy fails {it}."));
+    Some(format!(
+        "While one of four backends is silent, shunt fails {failed} of connections and delays {delayed}.{}\n",
+        peer.unwrap_or_default()
+    ))
 }

@@ -19,7 +19,10 @@ fn a_tiny_run_is_measured_and_published() {
     let page = folder.path().join("docs/performance.md");
     fs::create_dir(folder.path().join("docs")).unwrap();
     fs::write(&page, "<!-- ejection --><!-- /ejection -->").unwrap();
+    let readme = folder.path().join("README.md");
+    fs::copy(&page, &readme).unwrap();
     bench("publish run");
+    assert!(fs::read_to_string(readme).unwrap().contains("is silent, shunt fails"));
     let page = fs::read_to_string(page).unwrap();
     assert!(page.contains("| shunt nftables, IPv6 |") && page.contains("Delayed"), "{page}");
 }

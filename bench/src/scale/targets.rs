@@ -188,6 +188,13 @@ fn growth() -> Vec<Target> {
             Under(0.02),
         ),
         against(
+            "A change to a Service of a split, against a plain one",
+            &ON_THIS_KERNEL,
+            (CHANGE, Step { workload: Workload::Split, ..LARGE }),
+            1.1,
+            (CHANGE, LARGE),
+        ),
+        against(
             "Planning and compiling a change at 10000, against 1000",
             &ON_THIS_KERNEL,
             (PLAN_CHANGE, plain(10_000)),

@@ -9,7 +9,9 @@ use crate::scale::measure::Work::{
     Start,
 };
 use crate::scale::measure::{Contender, Step, Work};
-use crate::scale::workload::Workload::{Balanced, Big, LongTail, LongTailNoAffinity, Mix, Plain};
+use crate::scale::workload::Workload::{
+    Balanced, Big, LongTail, LongTailNoAffinity, Mix, Plain, Split,
+};
 
 /// Going from the first to the second rewrites only a quarter of the Services.
 pub const HEADLINE: [Step; 2] = [Step::real(LongTailNoAffinity, 5000), Step::real(LongTail, 5000)];
@@ -70,6 +72,7 @@ impl Part {
                 ours(Step::mock(Mix, 1000), ON_THIS_KERNEL, &[Start]),
                 ours(Step::mock(Mix, 10_000), ON_THIS_KERNEL, &[Start]),
                 ours(Step::mock(Balanced, 5000), ON_THIS_KERNEL, &[Start, Change]),
+                ours(Step::mock(Split, 5000), ON_THIS_KERNEL, &[Change]),
             ],
             // The mode makes no difference to the server, so each has the one that starts soonest.
             Part::Fleet => vec![
@@ -112,6 +115,7 @@ pub fn tiny() -> Vec<Entry> {
         ours(Step::mock(Mix, 20), &[Nftables], &[Change]),
         ours(Step::mock(Big, 150), &[Nftables], &[Change, Churn]),
         ours(Step::mock(Balanced, 60), &[Nftables], &[Change]),
+        ours(Step::mock(Split, 21), &[Nftables], &[Change]),
     ]
     .concat()
 }

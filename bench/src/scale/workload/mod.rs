@@ -49,6 +49,8 @@ pub enum Workload {
     /// As plain, with a scheduler, a split or ejection on every tenth. Changes go to the first,
     /// which has flow-hash and 100 endpoints
     Balanced,
+    /// As plain, but the first shares its traffic 90 to 10 with another. Changes go to the first
+    Split,
 }
 
 impl Workload {
@@ -61,13 +63,14 @@ impl Workload {
             Workload::Mix => "Mixed Services",
             Workload::Big => "Endpoints of one Service",
             Workload::Balanced => "Services with a tenth annotated",
+            Workload::Split => "Services with one split",
         }
     }
 
     pub fn largest_size(self) -> usize {
         match self {
             // The lab has a /16 of cluster IPs.
-            Workload::Plain | Workload::Big | Workload::Balanced => 60_000,
+            Workload::Plain | Workload::Big | Workload::Balanced | Workload::Split => 60_000,
             // Node ports run out.
             Workload::Mix | Workload::LongTail | Workload::LongTailNoAffinity => 11_000,
         }
@@ -89,6 +92,9 @@ impl Workload {
                 .collect(),
             Workload::Big => {
                 once(Service::new(0, Kind::Big, size)).chain((1..=BYSTANDERS).map(plain)).collect()
+            }
+            Workload::Split => {
+                once(Service::new(0, Kind::Split, ENDPOINTS)).chain((1..size).map(plain)).collect()
             }
             Workload::Balanced => (0..size)
                 .map(|number| match number {

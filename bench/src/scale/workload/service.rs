@@ -32,6 +32,7 @@ pub(super) enum Kind {
     /// With each of our annotations by turns.
     Annotated,
     Maglev,
+    Split,
     /// A NodePort with external policy Local, so that an outside client finds its one local
     /// endpoint at once.
     Big,
@@ -71,7 +72,7 @@ impl Service {
 
     /// Whether its workload is about its changes.
     pub fn takes_every_change(&self) -> bool {
-        matches!(self.kind, Kind::Maglev | Kind::Big)
+        matches!(self.kind, Kind::Maglev | Kind::Split | Kind::Big)
     }
 
     /// The connections to make in a row, so that looking for a replaced endpoint adds little time.
@@ -115,7 +116,12 @@ impl Service {
                 status = Some(json!({ "loadBalancer": { "ingress": [ingress] } }));
             }
             Kind::InternalLocal => spec["internalTrafficPolicy"] = json!("Local"),
-            Kind::Plain | Kind::TcpAndUdp | Kind::DualStack | Kind::Annotated | Kind::Maglev => {}
+            Kind::Plain
+            | Kind::TcpAndUdp
+            | Kind::DualStack
+            | Kind::Annotated
+            | Kind::Maglev
+            | Kind::Split => {}
         }
         if self.has_affinity {
             spec["sessionAffinity"] = json!("ClientIP");
@@ -145,8 +151,8 @@ impl Service {
             (Kind::Annotated, 1) => scheduler("source-hash"),
             (Kind::Annotated, 2) => scheduler("round-robin"),
             (Kind::Annotated, 3) => scheduler("least-connections"),
-            (Kind::Annotated, 4) => {
-                let canary = Service { number: self.number - NAMESPACES, ..*self };
+            (Kind::Split, _) | (Kind::Annotated, 4) => {
+                let canary = Service { number: self.number.abs_diff(NAMESPACES), ..*self };
                 ("shunt/split", format!("{}=90,{}=10", self.name(), canary.name()))
             }
             (Kind::Annotated, _) => ("shunt/eject", "true".into()),
