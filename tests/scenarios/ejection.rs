@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
@@ -22,7 +23,9 @@ use crate::servers::event;
 pub fn all() -> Vec<Scenario> {
     let in_each_dataplane = [
         scenario!(a_client_of_a_silent_backend_reaches_another).always_in(&[Mode::Ipvs]),
-        scenario!(only_its_clients_move_under_pins_schedulers_splits_and_local_policies),
+        scenario!(only_its_clients_move_under_pins_schedulers_splits_and_local_policies)
+            .costly()
+            .always_in(&[Iptables, Ebpf]),
     ];
     // These wait for timers, and the mode plays little part in them.
     let in_one = [
@@ -33,6 +36,7 @@ pub fn all() -> Vec<Scenario> {
         (scenario!(it_ends_with_the_annotation_or_the_backend), Nftables),
         (scenario!(the_flag_needs_no_sync_or_tracking_and_a_restart_ends_it).unstarted(), Iptables),
         (scenario!(a_forged_source_ejects_nobody), Iptables),
+        (scenario!(a_late_answer_resets_no_client).source(Source::Manifests), Nftables),
         (scenario!(a_syn_flood_ejects_nobody), Ebpf),
         (scenario!(a_policy_against_one_client_ejects_nobody), Nftables),
     ];
@@ -179,9 +183,9 @@ fn only_its_clients_move_under_pins_schedulers_splits_and_local_policies(lab: &L
     lab.apply(&parts.iter().chain(services).collect_vec())?;
 
     at_once(pools, |pool| {
-        let sources = lab.outside_sources(lab.family);
-        let probes = sources.into_iter().map(|source| pool.outside().from(source)).collect_vec();
-        let before = at_once(&probes, server_of)?;
+        let sources = lab.outside_sources(lab.family).into_iter().take(8);
+        let probes = sources.map(|source| pool.outside().from(source)).collect_vec();
+        let before: Vec<_> = probes.iter().map(server_of).try_collect().context("at first")?;
         let silent = pool.pods.iter().find(|pod| pod.name() == before[0]).context("no such pod")?;
         pool.server(silent).silence()?;
         pool.until_ejected(silent, 1, || at_once(&probes, is_answered).map(drop))?;
@@ -195,6 +199,26 @@ fn only_its_clients_move_under_pins_schedulers_splits_and_local_policies(lab: &L
         Ok(())
     })
     .map(drop)
+}
+
+/// A queue holds the SYNs for up to 1.5 s, so some answers come just after the time to redirect.
+fn a_late_answer_resets_no_client(lab: &Lab) -> Result<()> {
+    let pool = Pool::new(lab, "web", &[&lab.a1, &lab.b1, &lab.b2])?;
+    lab.apply(&pool.service)?;
+    let probes = [pool.inside(), pool.outside()];
+    probes.iter().try_for_each(|probe| probe.reaches(&pool.pods).map(drop))?;
+    let queue = |rate| format!("tc qdisc replace dev eth0 root tbf rate {rate} burst 200 limit 1m");
+    lab.node_a.run(&queue("16kbit"))?;
+    let (start, outage) = (Instant::now(), Duration::from_millis(1800));
+    let time = |probe| is_answered(probe).map(|()| start.elapsed());
+    thread::scope(|scope| {
+        let clients = scope.spawn(|| at_once(probes.iter().cycle().take(60), time));
+        thread::sleep(outage);
+        lab.node_a.run(&queue("1mbit"))?;
+        let times = clients.join().expect("a client panicked")?;
+        ensure!(times.iter().any(|time| *time > outage), "the queue held nobody back");
+        Ok(())
+    })
 }
 
 fn a_refusing_backend_is_ejected_and_reported(lab: &Lab) -> Result<()> {

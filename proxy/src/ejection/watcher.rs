@@ -165,7 +165,9 @@ impl Port {
             let should_move = age >= REDIRECT_AGE
                 && !waiting.is_direct
                 && (self.judge.is_out(backend)
-                    || !has_come_back && self.judge.has_alternative_to(backend, now));
+                    || !has_come_back
+                        && !self.judge.is_queued(backend, opened, now)
+                        && self.judge.has_alternative_to(backend, now));
             if should_move && handshakes.forget(&handshake, id)? {
                 REDIRECTED.inc();
                 self.redirected.insert(client, (backend, now));

@@ -21,6 +21,8 @@ const LEAST_PATIENCE: Duration = Duration::from_millis(250);
 pub(super) const REDIRECT_AGE: Duration = Duration::from_millis(700);
 /// A sibling that has kept a SYN waiting for this long may be failing too.
 const STALL: Duration = Duration::from_millis(100);
+/// A queue that lets no answer through for this long has stopped.
+const QUEUE_STEP: Duration = Duration::from_millis(500);
 
 /// Longer than the gap between a client's first SYNs, so that the next one misses the backend.
 const FIRST_PAUSE: Duration = Duration::from_secs(3);
@@ -55,6 +57,8 @@ struct Record {
     served: [Option<(IpAddr, Instant)>; 2],
     /// How long its last answer took.
     handshake: Option<Duration>,
+    /// When the youngest connection that it has answered was opened.
+    answered_up_to: Option<Instant>,
     /// `Clients::newcomers` at its last answer.
     newcomers: u64,
     /// When the first connection since its last answer was opened.
@@ -134,6 +138,8 @@ impl Judge {
         let other = record.served.into_iter().flatten().find(|(served, _)| *served != client);
         record.served = [Some((client, now)), other];
         record.handshake = handshake.or(record.handshake).or(Some(Duration::ZERO));
+        let opened = handshake.and_then(|took| now.checked_sub(took));
+        record.answered_up_to = record.answered_up_to.max(opened);
         (record.newcomers, record.waiting_since) = (newcomers, None);
         record.complaints.clear();
     }
@@ -174,6 +180,16 @@ impl Judge {
     pub(super) fn has_alternative_to(&self, backend: Backend, now: Instant) -> bool {
         let are_others_untried = self.members.len() > 1 && self.siblings(backend).next().is_none();
         are_others_untried || self.siblings(backend).any(|it| it.succeeds(now))
+    }
+
+    /// Whether a SYN sent at `opened` seems to stand in a queue: the backend goes on answering, but
+    /// only older ones. A redirection would turn its answer into a stray, and the RST that a stray
+    /// draws can hit the client's next connection to that backend.
+    pub(super) fn is_queued(&self, backend: Backend, opened: Instant, now: Instant) -> bool {
+        self.records.get(&backend).is_some_and(|record| {
+            let goes_on = record.last_answer().is_some_and(|at| now - at < QUEUE_STEP);
+            goes_on && record.answered_up_to < Some(opened + STALL)
+        })
     }
 
     pub(super) fn is_out(&self, backend: Backend) -> bool {

@@ -188,6 +188,18 @@ fn slow_backends_are_no_alternative_to_each_other() {
     assert_eq!(it.judge.patience(pod(2)), Duration::from_millis(600));
 }
 
+#[test]
+fn a_syn_is_queued_while_its_backend_answers_only_older_ones() {
+    let mut it = Simulation::warm(2, 1);
+    let (client, opened, now) = (address(Family::V4, 7, 0), it.now, it.now + REDIRECT_AGE);
+    assert!(!it.judge.is_queued(pod(0), opened, now));
+    it.judge.answered(client, pod(0), Some(REDIRECT_AGE + TICK), now);
+    assert!(it.judge.is_queued(pod(0), opened, now));
+    assert!(!it.judge.is_queued(pod(0), opened, now + QUEUE_STEP));
+    it.judge.answered(client, pod(0), Some(TICK), now);
+    assert!(!it.judge.is_queued(pod(0), opened, now));
+}
+
 #[derive(Clone, Debug)]
 enum Step {
     Connect { client: u16, draw: usize, reply: Reply },
