@@ -50,11 +50,10 @@ pub(crate) struct Backend {
 }
 
 impl Backend {
-    /// Orders the backends of one family as they order themselves, but is faster to compare.
-    pub(super) fn sort_key(&self) -> (u128, u16) {
+    pub(super) fn address_bits(&self) -> u128 {
         match self.ip {
-            IpAddr::V4(ip) => (ip.to_bits().into(), self.port),
-            IpAddr::V6(ip) => (ip.to_bits(), self.port),
+            IpAddr::V4(ip) => ip.to_bits().into(),
+            IpAddr::V6(ip) => ip.to_bits(),
         }
     }
 

@@ -22,8 +22,9 @@ pub(super) fn candidates<'a>(
     family: Family,
     port: &ServicePort,
 ) -> Vec<Candidate<'a>> {
-    let mut candidates = Vec::new();
-    for slice in slices.iter().filter(|slice| slice.family == family) {
+    let slices = slices.iter().filter(|slice| slice.family == family);
+    let mut candidates = Vec::with_capacity(slices.clone().map(|it| it.endpoints.len()).sum());
+    for slice in slices {
         for target in
             slice.ports.iter().filter(|it| it.name == port.name && it.protocol == port.protocol)
         {
@@ -33,7 +34,7 @@ pub(super) fn candidates<'a>(
             }));
         }
     }
-    candidates.sort_unstable_by_key(|candidate| candidate.backend.sort_key());
+    let mut candidates = sorted(&candidates);
     let rank = |&Candidate { endpoint, .. }: &Candidate<'a>| {
         let Endpoint { ready, terminating, serving, locality, hints, .. } = endpoint;
         (!ready, terminating, !serving, locality, hints.is_none(), hints)
@@ -46,6 +47,24 @@ pub(super) fn candidates<'a>(
         is_duplicate
     });
     candidates
+}
+
+/// Sorts plain integers, which is several times faster: each holds a candidate's index, below the
+/// first 32 bits in which the addresses differ. Only ties are then compared in full.
+fn sorted<'a>(candidates: &[Candidate<'a>]) -> Vec<Candidate<'a>> {
+    let addresses = || candidates.iter().map(|it| it.backend.address_bits());
+    let first = addresses().next().unwrap_or(0);
+    let differing = addresses().fold(0, |bits, address| bits | (address ^ first));
+    let shift = (u128::BITS - differing.leading_zeros()).saturating_sub(32);
+    let keys =
+        addresses().zip(0..).map(|(address, index)| ((address >> shift) as u64) << 32 | index);
+    let mut keys = Vec::from_iter(keys);
+    keys.sort_unstable();
+    let candidate = |key: &u64| candidates[*key as u32 as usize];
+    for ties in keys.chunk_by_mut(|a, b| a >> 32 == b >> 32).filter(|ties| ties.len() > 1) {
+        ties.sort_unstable_by_key(|key| candidate(key).backend);
+    }
+    keys.iter().map(candidate).collect()
 }
 
 /// Why an endpoint takes no new connection.
@@ -161,6 +180,40 @@ impl<'a> EndpointFilter<'a> {
 
     pub(super) fn passing(&self, candidates: &[Candidate<'_>]) -> Vec<Member> {
         let passing = candidates.iter().filter(|it| self.excludes(it.endpoint).is_none());
-        passing.map(|candidate| Member::serving(candidate.backend)).collect()
+        let mut members = Vec::with_capacity(candidates.len());
+        members.extend(passing.map(|candidate| Member::serving(candidate.backend)));
+        members
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv6Addr;
+
+    use itertools::Itertools;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(256))]
+
+        #[test]
+        fn candidates_sort_as_their_backends_do(
+            shared in any::<u128>(),
+            shift in 0..127u32,
+            parts in prop::collection::vec((0..4u128, 0..4u128, 1..3u16), 0..24),
+        ) {
+            let backends = parts.into_iter().map(|(high, low, port)| Backend {
+                ip: Ipv6Addr::from_bits(shared ^ (high << shift) ^ low).into(),
+                port,
+            });
+            let (ip, locality) = (Ipv6Addr::LOCALHOST.into(), Locality::OtherNode);
+            let (ready, serving, terminating) = (true, true, false);
+            let endpoint = &Endpoint { ip, ready, serving, terminating, locality, hints: None };
+            let candidates = backends.clone().map(|backend| Candidate { backend, endpoint });
+            let found = sorted(&candidates.collect_vec()).into_iter().map(|it| it.backend);
+            prop_assert_eq!(found.collect_vec(), backends.sorted().collect_vec());
+        }
     }
 }

@@ -8,7 +8,6 @@
 //!   upgraded node rewrite its large tables once.
 
 use std::iter::repeat_n;
-use std::net::IpAddr;
 
 use super::{Backend, Backends};
 
@@ -17,8 +16,8 @@ const MAX_SORTED_SLOTS: usize = 16;
 
 /// `backends` are sorted and distinct.
 pub(super) fn build(backends: impl Iterator<Item = (Backend, u32)>) -> Backends {
-    let copies = backends.flat_map(|(backend, weight)| repeat_n(backend, weight as usize));
-    let sorted = Vec::from_iter(copies);
+    let mut sorted = Vec::with_capacity(backends.size_hint().1.unwrap_or(0));
+    backends.for_each(|(backend, weight)| sorted.extend(repeat_n(backend, weight as usize)));
     if sorted.len() <= MAX_SORTED_SLOTS { sorted.into() } else { scatter(&sorted) }
 }
 
@@ -49,10 +48,7 @@ impl Probes {
     const MULTIPLIER: u64 = 6_364_136_223_846_793_005;
 
     pub(super) fn of(backend: &Backend, copy: u64) -> Probes {
-        let address = match backend.ip {
-            IpAddr::V4(ip) => ip.to_bits().into(),
-            IpAddr::V6(ip) => ip.to_bits(),
-        };
+        let address = backend.address_bits();
         let mut probes = Probes(0);
         for word in [(address >> 64) as u64, address as u64, backend.port.into(), copy] {
             probes.0 ^= word;
@@ -76,7 +72,7 @@ impl Probes {
     fn next_below(&mut self, size: usize) -> usize {
         let range = size.next_power_of_two();
         let slot = self.step() as usize & (range - 1);
-        if slot < size { slot } else { slot - range / 2 }
+        std::hint::select_unpredictable(slot < size, slot, slot.wrapping_sub(range / 2))
     }
 }
 
