@@ -9,6 +9,9 @@ use shunt_lab::{
     eventually, scenario, tools,
 };
 
+use crate::nftables_nodes::lists_with_both_nfts;
+use crate::schedulers::scheduled;
+
 pub fn all() -> Vec<Scenario> {
     [
         scenario!(every_backend_has_its_share),
@@ -56,7 +59,7 @@ fn every_backend_has_its_share(lab: &Lab) -> Result<()> {
 
 fn no_connection_misses_while_a_pool_changes_class(lab: &Lab) -> Result<()> {
     answer_for_all_pods(lab)?;
-    let hashed = crate::schedulers::scheduled(lab, "hashed", "flow-hash");
+    let hashed = scheduled(lab, "hashed", "flow-hash");
     let services = [lab.service("plain"), lab.service("sticky").affinity(600), hashed];
     let services = services.map(|it| it.type_node_port());
     let resize = |count| lab.apply(&services.each_ref().map(|it| with_pods(it, count)));
@@ -69,7 +72,8 @@ fn no_connection_misses_while_a_pool_changes_class(lab: &Lab) -> Result<()> {
         resize(count)?;
         traffic.iter().try_for_each(|it| it.let_run(2))?;
     }
-    traffic.into_iter().try_for_each(|it| it.finish()?.flawless().map(drop))
+    traffic.into_iter().try_for_each(|it| it.finish()?.flawless().map(drop))?;
+    lists_with_both_nfts(&lab.node_a, "pins")
 }
 
 /// The release has a rule for each count.

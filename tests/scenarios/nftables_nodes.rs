@@ -36,7 +36,7 @@ fn an_old_nft_lists_the_rules(lab: &Lab) -> Result<()> {
     lists_with_both_nfts(&lab.node_a, "pins")
 }
 
-fn lists_with_both_nfts(node: &Host, pins: &str) -> Result<()> {
+pub fn lists_with_both_nfts(node: &Host, pins: &str) -> Result<()> {
     let root = tools::old_nft()?;
     ensure!(root.exists(), "nft 0.9.8 is missing; `cargo xtask setup` unpacks it");
     let libraries = root.join(format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH));
