@@ -29,9 +29,12 @@ pub struct Neighbour {
 impl Neighbour {
     pub const PERIOD: Duration = Duration::from_millis(200);
 
+    /// Makes its table at once. Call it before the proxy starts, which has to add its accepts there.
     pub fn on(node: &Host) -> Result<Neighbour> {
         let socket = node.any_socket(AF_NETLINK.into(), Type::RAW, NETLINK_NETFILTER.into())?;
-        Ok(Neighbour { socket, has_chain: false })
+        let mut neighbour = Neighbour { socket, has_chain: false };
+        neighbour.commit()?;
+        Ok(neighbour)
     }
 
     /// Adds its chain, or deletes it.

@@ -41,13 +41,13 @@ impl Trial<'_> {
     }
 
     pub fn changes_beside_a_neighbour(&mut self) -> Result<()> {
+        let mut neighbour = Neighbour::on(self.node.proxy.node())?;
         // So that a check for drift falls into each phase.
         let period = self.conditions.budget.phase.mul_f64(0.75);
         self.restart_with(Some(&format!("--iptables-sync-period={}ms", period.as_millis())))?;
         let quiet = self.stream_of_changes(measure::QUIET_WORST)?;
         self.record(measure::QUIET_WORST, quantile(&quiet, 1.0));
 
-        let mut neighbour = Neighbour::on(self.node.proxy.node())?;
         let (busy, rate) = repeating(
             Neighbour::PERIOD,
             |_| neighbour.commit(),
