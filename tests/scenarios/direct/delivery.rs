@@ -1,15 +1,19 @@
 //! Who gets a connection, and by which path.
 
 use anyhow::{Result, ensure};
-use shunt_lab::{Family, Lab, Mode, Network, Outcome, Protocol, Scenario, eventually, scenario};
+use shunt_lab::{
+    Family, Lab, Mode, Network, Outcome, Protocol, Scenario, Source, eventually, scenario,
+};
 
 use crate::commands::shunt;
+use crate::packets::{ip_packet, send_raw};
 
 pub fn all() -> Vec<Scenario> {
     vec![
         scenario!(only_outside_clients_of_outer_addresses_go_direct),
         scenario!(source_ranges_splits_metrics_and_network_policy_hold),
         scenario!(what_cannot_go_direct_takes_the_nat_path_for_a_named_reason),
+        scenario!(frontends_over_the_limit_take_the_nat_path).source(Source::Manifests).costly(),
         scenario!(ejection_moves_no_direct_connection).costly(),
         scenario!(the_flag_is_the_default_and_the_annotation_overrides_it)
             .flags(&["--forwarding=direct"])
@@ -100,6 +104,20 @@ fn what_cannot_go_direct_takes_the_nat_path_for_a_named_reason(lab: &Lab) -> Res
     lab.gateway.add_rules("delete table inet lab")?;
     lab.proxy.await_direct(2)?;
 
+    // An ICMP error about a reply that no backend sent.
+    let (client, frontend) = (edge.client.ip(lab.family), web.load_balancer());
+    let (mut reply, mut error) = (Vec::new(), Vec::new());
+    ip_packet(frontend.ip(), client).udp(frontend.port(), 4000).write(&mut reply, b"")?;
+    match (lab.family, ip_packet(client, frontend.ip())) {
+        (Family::V4, ip) => ip.icmpv4_raw(3, 3, [0; 4]).write(&mut error, &reply)?,
+        (Family::V6, ip) => ip.icmpv6_raw(1, 4, [0; 4]).write(&mut error, &reply)?,
+    }
+    send_raw(&edge.client, &error, frontend.ip())?;
+    eventually(|| {
+        ensure!(lab.proxy_b.direct_packets("undeliverable")? == 1, "the error was not dropped");
+        Ok(())
+    })?;
+
     let via = Network::router_of(node).of(lab.family);
     match lab.family {
         Family::V4 => edge.client.set_sysctl("net/ipv4/ip_no_pmtu_disc", "1")?,
@@ -119,6 +137,26 @@ fn what_cannot_go_direct_takes_the_nat_path_for_a_named_reason(lab: &Lab) -> Res
     lab.restart(&lab.launch().flags(["--ebpf-pin-root=/run"]))?;
     lab.proxy.logged(&["direct frontends take the NAT path", "bpffs"])?;
     tcp.reaches(&[&lab.b1])?.masqueraded_by(node).map(drop)
+}
+
+fn frontends_over_the_limit_take_the_nat_path(lab: &Lab) -> Result<()> {
+    let edge = lab.edge(&lab.node_a)?;
+    lab.proxy_b.stop()?;
+    // Each has two frontends. The late one has the lowest address.
+    let [late, early] = ["late", "early"].map(|it| lab.direct_service(it).endpoints([&lab.a1]));
+    let others = (1..512).map(|number| lab.direct_service(&format!("other-{number}")));
+    lab.put(&Vec::from_iter(others))?;
+    lab.apply(&early)?;
+    lab.apply(&late)?;
+    lab.proxy.logged(&["room for 1024"])?;
+    let only_early_is_direct = || {
+        edge.client.tcp(early.load_balancer()).reaches(&[&lab.a1])?.source_kept()?;
+        let answers = edge.client.tcp(late.load_balancer()).reaches(&[&lab.a1])?;
+        answers.masqueraded_by(&lab.node_a).map(drop)
+    };
+    only_early_is_direct()?;
+    lab.restart(lab.launch())?;
+    only_early_is_direct()
 }
 
 /// Each node ejects by itself, so a table that followed ejections would differ from node to node.

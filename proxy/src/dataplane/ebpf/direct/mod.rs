@@ -15,6 +15,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result};
 use aya::maps::{MapData, ProgramArray};
 use aya::programs::ProgramFd;
+use itertools::Itertools;
 use shunt_maps::direct::{STAGE_DIRECT, STAGE_INGRESS};
 use shunt_maps::xdp;
 
@@ -124,8 +125,9 @@ impl DirectForwarding {
 
         let is_direct = |(_, route): &(&Frontend, &Route)| route.direct.is_some();
         let wanted = plan.routes.iter().filter(is_direct).map(|(frontend, _)| *frontend);
-        let all = std::collections::BTreeSet::from_iter(wanted.chain(frontends.adopted()?));
-        frontends.update(all.into_iter().map(|it| (it, plan.routes.get(&it))))?;
+        // The adopted ones first, since they may fill the map.
+        let all = frontends.adopted()?.into_iter().chain(wanted).unique();
+        frontends.update(all.map(|it| (it, plan.routes.get(&it))))?;
         let _upkeep = upkeep::start(&object, backends)?;
         if self.has_xdp {
             match object.xdp_program(XDP_PROGRAM) {
