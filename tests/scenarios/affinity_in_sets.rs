@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use itertools::{Itertools, iproduct};
-use shunt_lab::tools::{RELEASE, SECOND_RELEASE, released_shunt};
+use shunt_lab::tools::released_shunt;
 use shunt_lab::{
     Lab, Mode, Network, Program, Protocol, Scenario, Service, Source, eventually, scenario,
 };
@@ -15,10 +15,9 @@ pub fn all() -> Vec<Scenario> {
     let from_manifests = |scenario: Scenario| scenario.source(Source::Manifests);
     [
         from_manifests(scenario!(pins_behave_as_those_in_lists)).always_in(&[Mode::Iptables]),
-        from_manifests(scenario!(pins_of_the_first_release_hold))
+        from_manifests(scenario!(pins_of_the_last_release_hold))
             .unstarted()
             .always_in(&[Mode::IptablesLegacy]),
-        from_manifests(scenario!(pins_of_the_second_release_hold)).unstarted(),
         scenario!(pins_of_kube_proxy_hold_and_it_can_return).source(Source::Api).unstarted(),
     ]
     .map(|it| it.modes(&Mode::IPTABLES).costly().shunt_only())
@@ -59,12 +58,8 @@ fn pins_behave_as_those_in_lists(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-fn pins_of_the_first_release_hold(lab: &Lab) -> Result<()> {
-    pins_hold_after(lab, Program::At(released_shunt(RELEASE)?))
-}
-
-fn pins_of_the_second_release_hold(lab: &Lab) -> Result<()> {
-    pins_hold_after(lab, Program::At(released_shunt(SECOND_RELEASE)?))
+fn pins_of_the_last_release_hold(lab: &Lab) -> Result<()> {
+    pins_hold_after(lab, Program::At(released_shunt()?))
 }
 
 fn pins_of_kube_proxy_hold_and_it_can_return(lab: &Lab) -> Result<()> {

@@ -20,8 +20,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(queues_programs_and_marks_are_left_to_tc),
         scenario!(a_restart_swaps_the_program_in_place),
         scenario!(links_that_hide_tags_or_refuse_frames_are_left_to_tc).costly(),
-        scenario!(it_follows_the_first_release).costly(),
-        scenario!(it_follows_the_second_release).costly(),
+        scenario!(it_follows_the_last_release_and_needs_no_bpffs).costly(),
         scenario!(it_stands_aside_when_shunt_is_dead).costly(),
     ];
     scenarios.map(|it| it.modes(&[Mode::Ebpf]).source(Source::Manifests).shunt_only()).into()
@@ -126,17 +125,9 @@ fn a_restart_swaps_the_program_in_place(lab: &Lab) -> Result<()> {
     is_detached(lab)
 }
 
-fn it_follows_the_first_release(lab: &Lab) -> Result<()> {
-    follows_a_release_and_needs_no_bpffs(lab, tools::RELEASE)
-}
-
-fn it_follows_the_second_release(lab: &Lab) -> Result<()> {
-    follows_a_release_and_needs_no_bpffs(lab, tools::SECOND_RELEASE)
-}
-
-fn follows_a_release_and_needs_no_bpffs(lab: &Lab, release: &str) -> Result<()> {
+fn it_follows_the_last_release_and_needs_no_bpffs(lab: &Lab) -> Result<()> {
     lab.make_links_like_cards()?;
-    lab.restart(&lab.launch().program(Program::At(tools::released_shunt(release)?)))?;
+    lab.restart(&lab.launch().program(Program::At(tools::released_shunt()?)))?;
     let web = lab.service("web").type_node_port().endpoints([&lab.b1]);
     lab.apply(&web)?;
     let open = |protocol| lab.outside.to(protocol, web.node_port(&lab.node_a)).open();

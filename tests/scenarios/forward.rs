@@ -151,7 +151,7 @@ fn forward_rules_pass_a_one_way_flow_of_the_last_release(lab: &Lab) -> Result<()
     let sender = lab.pod.enter(move || Ok(UdpSocket::bind(any)?))?;
     let receiver = lab.a1.enter(move || Ok(UdpSocket::bind(any)?))?;
     receiver.set_read_timeout(Some(patience()))?;
-    let released = Program::At(tools::released_shunt(tools::RELEASE)?);
+    let released = Program::At(tools::released_shunt()?);
     for launch in [&lab.launch().program(released), lab.launch()] {
         lab.restart(launch)?;
         sender.send_to(b"count", stats.cluster_ip())?;

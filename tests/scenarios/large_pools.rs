@@ -82,7 +82,7 @@ fn an_upgrade_keeps_connections_and_pins(lab: &Lab) -> Result<()> {
     let services = [lab.service("plain"), lab.service("sticky").affinity(600)];
     let services @ [_, sticky] = &services.map(|it| with_pods(&it, 70));
     lab.put(services)?;
-    lab.restart(&lab.launch().program(Program::At(tools::released_shunt(tools::RELEASE)?)))?;
+    lab.restart(&lab.launch().program(Program::At(tools::released_shunt()?)))?;
     let probes =
         iproduct!([&lab.pod, &lab.node_a], services).map(|(on, it)| on.tcp(it.cluster_ip()));
     let traffic: Vec<_> = probes.map(|it| it.keep_reaching(&[&lab.gateway])).try_collect()?;

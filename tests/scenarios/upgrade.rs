@@ -1,10 +1,9 @@
-//! Starting over a release, under traffic. `cargo xtask setup` builds the releases.
+//! Starting over the last release, under traffic. `cargo xtask setup` builds it.
 
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use itertools::{Itertools, iproduct};
-use shunt_lab::tools::{RELEASE, SECOND_RELEASE};
 use shunt_lab::{
     Family, Flow, Lab, Listener, Mode, Pair, Probe, Program, Scenario, Service, Source, eventually,
     scenario, tools,
@@ -20,10 +19,6 @@ pub fn all() -> Vec<Scenario> {
             .modes(&Mode::WITHOUT_IPVS)
             .always_in(&[Mode::Ebpf]),
         scenario!(an_upgrade_into_another_mode_removes_the_old_fast_path).modes(&[Mode::Nftables]),
-        scenario!(an_upgrade_from_the_second_release_loses_nothing).costly(),
-        scenario!(an_upgrade_from_the_second_release_into_another_mode_removes_its_fast_path)
-            .modes(&[Mode::Nftables])
-            .costly(),
         scenario!(the_cgroup_root_setting_is_still_accepted).modes(&[Mode::Ebpf]),
     ]
     // Each upgrade has traffic in both families at once.
@@ -32,40 +27,30 @@ pub fn all() -> Vec<Scenario> {
 }
 
 fn an_upgrade_loses_nothing(lab: &Lab) -> Result<()> {
-    upgrade_from(lab, RELEASE, lab.mode())
+    upgrade_from(lab, lab.mode())
 }
 
 fn an_upgrade_loses_nothing_beside_a_forward_policy_of_drop(lab: &Lab) -> Result<()> {
     for family in Family::BOTH {
         lab.node_a.run(&format!("{} -w -P FORWARD DROP", lab.mode().iptables(family)))?;
     }
-    upgrade_from(lab, RELEASE, lab.mode())
+    upgrade_from(lab, lab.mode())
 }
 
 fn an_upgrade_into_another_mode_removes_the_old_fast_path(lab: &Lab) -> Result<()> {
-    upgrade_from(lab, RELEASE, Mode::Ebpf)
+    upgrade_from(lab, Mode::Ebpf)
 }
 
-fn an_upgrade_from_the_second_release_loses_nothing(lab: &Lab) -> Result<()> {
-    upgrade_from(lab, SECOND_RELEASE, lab.mode())
-}
-
-fn an_upgrade_from_the_second_release_into_another_mode_removes_its_fast_path(
-    lab: &Lab,
-) -> Result<()> {
-    upgrade_from(lab, SECOND_RELEASE, Mode::Ebpf)
-}
-
-/// Runs `release` in `old_mode`, and then this build in the lab's mode.
-fn upgrade_from(lab: &Lab, release: &str, old_mode: Mode) -> Result<()> {
-    let released = tools::released_shunt(release)?;
-    ensure!(released.exists(), "release {release} is not built; `cargo xtask setup` builds it");
+/// Runs the last release in `old_mode`, and then this build in the lab's mode.
+fn upgrade_from(lab: &Lab, old_mode: Mode) -> Result<()> {
+    let released = tools::released_shunt()?;
+    ensure!(released.exists(), "the last release is not built; `cargo xtask setup` builds it");
     let (pods, all_pods) = ([&lab.a1, &lab.b1], [&lab.a1, &lab.a2, &lab.b1, &lab.b2]);
     let web = lab.service("web").dual_stack().type_node_port().endpoints(pods);
     let sticky = lab.service("sticky").dual_stack().affinity(600).endpoints(all_pods);
     let quiet = lab.service("quiet").dual_stack().type_node_port().endpoints([&lab.a2]);
     let quiet = quiet.ports(&Listener::SERVICE_PORTS);
-    // The releases ignore the annotation, so the upgrade changes the way of picking.
+    // The release ignores the annotation, so the upgrade changes the way of picking.
     let level = scheduled(lab, "level", "least-connections").dual_stack().endpoints(pods);
     lab.put(&[&web, &sticky, &quiet, &level])?;
     lab.restart(&lab.launch().program(Program::At(released)).mode(old_mode))?;
@@ -73,7 +58,7 @@ fn upgrade_from(lab: &Lab, release: &str, old_mode: Mode) -> Result<()> {
 
     let idle: Vec<_> = in_each_family(&quiet).iter().map(|it| go_idle(lab, it)).try_collect()?;
     let mut held = Vec::new();
-    if old_mode == Mode::Ebpf && release == RELEASE {
+    if old_mode == Mode::Ebpf {
         for web in in_each_family(&web) {
             held.push(translated_at_connect(lab, &lab.pod.tcp(web.cluster_ip()))?);
         }

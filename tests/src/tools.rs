@@ -19,13 +19,12 @@ pub fn neighbour_packages() -> Result<PathBuf> {
     Ok(cache()?.join("neighbours-1"))
 }
 
-/// The commits of the releases, from which an upgrade must lose nothing. The usual run has the first.
+/// The commit of the last release, from which an upgrade must lose nothing.
 pub const RELEASE: &str = "9c235ee";
-pub const SECOND_RELEASE: &str = "7579e47";
 
-/// Where a release's `shunt` is kept.
-pub fn released_shunt(release: &str) -> Result<PathBuf> {
-    Ok(cache()?.join(format!("released/shunt-{release}")))
+/// Where that commit's `shunt` is kept.
+pub fn released_shunt() -> Result<PathBuf> {
+    Ok(cache()?.join(format!("released/shunt-{RELEASE}")))
 }
 
 /// The oldest version that shunt supports and conda-forge has.

@@ -31,7 +31,7 @@ pub fn limits(sh: &Shell, options: &Options) -> Result<()> {
 
 fn run(sh: &Shell, filter: &str, sizes: &[usize], options: &Options) -> Result<()> {
     setup::require_privileges("the scenarios")?;
-    setup::usual_run(sh)?;
+    setup::everything(sh)?;
     if sh.var_os("SHUNT_BIN").is_none() {
         cmd!(sh, "cargo build --locked --release").run()?;
         sh.set_var("SHUNT_BIN", sh.current_dir().join("target/release/shunt"));

@@ -14,7 +14,7 @@ pub struct Options {
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     setup::require_privileges("the tests")?;
-    if options.full { setup::everything(sh) } else { setup::usual_run(sh) }?;
+    setup::everything(sh)?;
     cmd!(sh, "cargo fmt --all --check").run()?;
     crate::ebpf::lint(sh)?;
     with_lints(cmd!(sh, "cargo build --locked --workspace --all-targets"))?.run()?;

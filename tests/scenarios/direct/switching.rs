@@ -99,7 +99,7 @@ fn an_upgrade_node_by_node_loses_nothing(lab: &Lab) -> Result<()> {
     let (edge, pods) = (lab.edge(&lab.node_a)?, [&lab.a1, &lab.b1, &lab.b2]);
     let web = lab.direct_service("web").endpoints(pods);
     let probes = edge.probes(web.load_balancer());
-    let released = lab.launch().program(Program::At(tools::released_shunt(tools::RELEASE)?));
+    let released = lab.launch().program(Program::At(tools::released_shunt()?));
     let proxies = [&lab.proxy, &lab.proxy_b];
     proxies.iter().try_for_each(|proxy| proxy.start(&released))?;
     lab.apply(&web)?;

@@ -31,7 +31,7 @@ pub(super) fn pack(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 pub(super) fn pack_release(folder: &Path) -> Result<PathBuf> {
-    proxy(&tools::released_shunt(tools::RELEASE)?, "shunt")?.save(RELEASED, folder)
+    proxy(&tools::released_shunt()?, "shunt")?.save(RELEASED, folder)
 }
 
 fn pod() -> Result<Image> {

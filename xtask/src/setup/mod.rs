@@ -23,7 +23,7 @@ pub use self::prometheus::prometheus;
 use crate::tools;
 
 /// What `cargo xtask test` needs.
-pub fn usual_run(sh: &Shell) -> Result<()> {
+pub fn everything(sh: &Shell) -> Result<()> {
     lab(sh)?;
     helm(sh)?;
     programs(sh, &[("strace", "strace"), ("prlimit", "util-linux")])?;
@@ -33,13 +33,7 @@ pub fn usual_run(sh: &Shell) -> Result<()> {
     real_nodes(sh)?;
     prometheus(sh)?;
     old_nft::old_nft(sh)?;
-    released::released_shunt(sh, tools::RELEASE)
-}
-
-/// What `cargo xtask test --full` needs.
-pub fn everything(sh: &Shell) -> Result<()> {
-    usual_run(sh)?;
-    released::released_shunt(sh, tools::SECOND_RELEASE)
+    released::released_shunt(sh)
 }
 
 /// What a lab needs to run on manifests.

@@ -1,24 +1,24 @@
-//! A release's `shunt`, which the upgrade scenarios start from.
+//! The last release's `shunt`, which the upgrade scenarios start from.
 
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
-use crate::tools;
+use crate::tools::{self, RELEASE};
 
 /// Another name keeps it from replacing `target/debug/shunt`.
 const BINARY: &str = "shunt-released";
 
 /// Builds it from the history, in this workspace's `target`, where its dependencies are compiled.
-pub fn released_shunt(sh: &Shell, release: &str) -> Result<()> {
-    let cached = tools::released_shunt(release)?;
+pub fn released_shunt(sh: &Shell) -> Result<()> {
+    let cached = tools::released_shunt()?;
     if cached.exists() {
         return Ok(());
     }
     let folder = sh.create_temp_dir()?;
     let source = folder.path();
-    cmd!(sh, "git archive --output {source}/source.tar {release}").run().with_context(|| {
+    cmd!(sh, "git archive --output {source}/source.tar {RELEASE}").run().with_context(|| {
         format!(
-            "the upgrade tests need commit {release}; in a shallow clone, `git fetch --unshallow`"
+            "the upgrade tests need commit {RELEASE}; in a shallow clone, `git fetch --unshallow`"
         )
     })?;
     cmd!(sh, "tar -xf {source}/source.tar -C {source}").run()?;
