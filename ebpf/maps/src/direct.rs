@@ -12,8 +12,8 @@ pub const PORT: u16 = 7368;
 pub const VERSION: u8 = 1;
 /// The length of every Maglev table. A prime.
 pub const SLOTS: u32 = 16_381;
-/// So many slots, with the kernel's own header, fill an allocation of 1,024 bytes.
-pub const CHUNK_SLOTS: u32 = 56;
+/// So many slots, with the kernel's own header, fill one page.
+pub const CHUNK_SLOTS: u32 = 248;
 pub const CHUNKS: u32 = SLOTS.div_ceil(CHUNK_SLOTS);
 pub const MAX_FRONTENDS: u32 = 1024;
 

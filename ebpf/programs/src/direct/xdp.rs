@@ -27,6 +27,8 @@ pub fn forward<I: Ip>(packet: XdpFrame, ethernet: &Ethernet) -> u32 {
         return XDP_PASS;
     };
     let ([a, b, c], now) = (ethernet.macs[0], maps::clock());
+    // Before the lookup of the flow, so that the CPU waits for both cache misses at once.
+    forward::name_owners(&mut wrapper, &inner, frontend);
     let is_plain = (from.mac[0] ^ a) | (from.mac[1] ^ b) | (from.mac[2] ^ c) == 0
         && seconds(now) < node.opens_until
         && frontend.is_retired == 0
@@ -37,7 +39,6 @@ pub fn forward<I: Ip>(packet: XdpFrame, ethernet: &Ethernet) -> u32 {
     if !is_plain {
         return XDP_PASS;
     }
-    forward::name_owners(&mut wrapper, &inner, frontend);
     let way = find_way::<I>(packet, &inner, (frontend, wrapper.owners[0]), from, now);
     let Some(way) = way.filter(|_| packet.make_room::<I>()) else { return XDP_PASS };
     if !wrap::write::<I>(packet, &inner, (frontend, &way.backend), &wrapper, way.macs) {
