@@ -47,10 +47,10 @@ pub(crate) struct Flow {
 
 impl Flow {
     /// `None` for a connection whose destination was not translated.
-    fn of(seen: &Observation) -> Option<Flow> {
+    fn of(seen: &Observation, now: SystemTime) -> Option<Flow> {
         let Ends { client, frontend, backend, .. } = seen.ends;
         let started = seen.started.map(|it| SystemTime::UNIX_EPOCH + Duration::from_nanos(it));
-        let age = started.map(|it| it.elapsed().unwrap_or_default());
+        let age = started.map(|it| now.duration_since(it).unwrap_or_default());
         let state = match seen.tcp_state {
             _ if seen.is_refusal() => FlowState::Refused,
             _ if !seen.is_answered && (seen.has_ended() || age >= Some(PATIENCE)) => {
@@ -73,7 +73,9 @@ impl Flow {
 
 /// Visits the translated connections in conntrack, and keeps none.
 pub(crate) fn each_flow(mut visit: impl FnMut(Flow)) -> io::Result<()> {
-    socket::dump(|seen| Flow::of(seen).into_iter().for_each(&mut visit))
+    // One moment for all, so that their ages give their order.
+    let now = SystemTime::now();
+    socket::dump(|seen| Flow::of(seen, now).into_iter().for_each(&mut visit))
 }
 
 /// Tells of each connection as it starts, is established, fails or ends.
@@ -103,7 +105,8 @@ impl FlowWatch {
         let drained = self.events.drain(|seen| all.push(*seen))?;
         let mut changes = Vec::new();
         for seen in &all {
-            let Some(mut flow) = Flow::of(seen).filter(|flow| self.is_news(seen, flow)) else {
+            let flow = Flow::of(seen, SystemTime::now());
+            let Some(mut flow) = flow.filter(|flow| self.is_news(seen, flow)) else {
                 continue;
             };
             if seen.occasion == Occasion::Created {
@@ -144,6 +147,6 @@ impl FlowWatch {
 
     fn find(&mut self, key: u64, ends: &Ends) -> io::Result<Option<Flow>> {
         let found = socket::find(&mut self.lookups, ends)?;
-        Ok(found.filter(|it| it.key() == key).and_then(|it| Flow::of(&it)))
+        Ok(found.filter(|it| it.key() == key).and_then(|it| Flow::of(&it, SystemTime::now())))
     }
 }

@@ -104,7 +104,7 @@ impl Assignment {
 
     /// The rules refer to the sets from 0 to below this.
     pub(super) fn set_count(&self) -> u32 {
-        self.in_use().map(|(_, number)| super::chains::block_of(number).end).max().unwrap_or(0)
+        self.in_use().map(|(_, number)| super::block_of(number).end).max().unwrap_or(0)
     }
 
     /// For each number, the frontends at which it has passed to a backend since `earlier`.

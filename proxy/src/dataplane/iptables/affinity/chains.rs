@@ -4,14 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
-use std::ops::Range;
 
 use itertools::{Itertools, iproduct};
 use rustc_hash::FxHashMap;
 use smol_str::{SmolStr, format_smolstr};
 
 use super::sets::{number_of, set_name};
-use super::{Assignment, Numbers};
+use super::{Assignment, Numbers, block_of};
 use crate::dataplane::xtables::key::Key;
 use crate::dataplane::xtables::syntax::{chain_name, translate_to};
 use crate::dataplane::xtables::{Chain, dnat};
@@ -19,17 +18,10 @@ use crate::net::Family;
 use crate::plan::{Backend, Frontend, Plan, Pool};
 
 const FOLLOW_PREFIX: &str = "KUBE-SVC-ON-";
-/// The numbers whose pins one shared chain renews.
-const BLOCK: u32 = 8;
 /// The client, and the port and address that it dialled.
 const KEY: &str = "src,dst,dst";
 /// The kernel's jump stack has room for no more, between the two levels that pins take.
 const MAX_SPLITS: u8 = 1;
-
-pub(super) fn block_of(number: u32) -> Range<u32> {
-    let first = number - number % BLOCK;
-    first..first + BLOCK
-}
 
 /// Completes `chain`: it follows the client's pin, or else makes one and follows that.
 /// `is_outside` tells a frontend's two pools apart.

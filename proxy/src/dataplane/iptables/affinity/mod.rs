@@ -14,6 +14,7 @@ mod sets;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
@@ -27,6 +28,13 @@ pub(crate) use self::sets::remove_all as remove_pin_sets;
 use crate::dataplane::xtables::{ChainWriter, IptablesTable};
 use crate::net::Family;
 use crate::plan::Plan;
+
+/// The numbers whose pins one shared chain renews.
+fn block_of(number: u32) -> Range<u32> {
+    const LENGTH: u32 = 8;
+    let first = number - number % LENGTH;
+    first..first + LENGTH
+}
 
 /// How often lists are copied while the rules that replace them load.
 const COPY_INTERVAL: Duration = Duration::from_millis(20);

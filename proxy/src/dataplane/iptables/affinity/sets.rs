@@ -8,7 +8,7 @@ use std::num::NonZeroU32;
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
-use super::chains::block_of;
+use super::block_of;
 use crate::dataplane::xtables::{all_of, has_match};
 use crate::kernel::ipset::{self, Command, Sets, data};
 use crate::kernel::netlink::{Attributes, Batch};
