@@ -9,7 +9,8 @@ fn a_tiny_run_is_measured_and_published() {
     fs::create_dir(folder.path().join("docs")).unwrap();
     let page = folder.path().join("docs/performance.md");
     fs::write(&page, "<!-- node-cost --><!-- /node-cost -->").unwrap();
-    let tiny = "node-cost --family=ipv6 --rounds=10 --flows=200 --output=run \
+    // In many rounds, since a young lab's own changes end the leases once or twice.
+    let tiny = "node-cost --family=ipv6 --rounds=100 --flows=200 --output=run \
                 --contender=nat-in-xdp,direct-in-xdp,bare-rewrite";
     for arguments in [tiny, "publish run"] {
         let mut bench = Command::new(env!("CARGO_BIN_EXE_shunt-bench"));

@@ -118,6 +118,14 @@ impl<'a> Pool<'a> {
     }
 }
 
+/// Has the proxy eject one backend of a new Service.
+pub fn eject_one(lab: &Lab) -> Result<()> {
+    let mut pool = Pool::new(lab, "ejecting", &[&lab.a1, &lab.a2])?;
+    lab.apply(&pool.service)?;
+    pool.servers.remove("a2");
+    pool.until_ejected(&lab.a2, 1, || pool.inside().outcome().map(drop))
+}
+
 fn at_once<T: Send, R: Send>(
     items: impl IntoIterator<Item = T>,
     work: impl Fn(T) -> Result<R> + Sync,

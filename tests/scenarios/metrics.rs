@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use shunt_lab::{Family, Lab, Mode, Program, Scenario, Service, Source, eventually, scenario};
 
 use crate::conntrack_room::{LOW_PORTS, crowded_node_port};
+use crate::ejection::eject_one;
 
 const DASHBOARD: &str = include_str!("../../deploy/monitoring/dashboard.json");
 const ALERTS: &str = include_str!("../../deploy/monitoring/alerts.yaml");
@@ -182,6 +183,10 @@ fn the_dashboard_the_alerts_and_the_manual_name_real_ones(lab: &Lab) -> Result<(
         exercise(lab, Program::Shunt, mode)?;
         exported.extend(shapes(lab)?);
     }
+    // Some series exist only once their feature is in use.
+    lab.restart_with_xdp()?;
+    lab.apply(&lab.direct_service("direct").endpoints([&lab.b1]))?;
+    eject_one(lab)?;
     crowded_node_port(lab, LOW_PORTS)?;
     becomes(lab, "shunt_masquerade_exhausted", |value| value == 1.0)?;
     exported.extend(shapes(lab)?);

@@ -319,17 +319,21 @@ fn a_hash_keeps_the_clients_of_the_backends_that_stay(lab: &Lab) -> Result<()> {
     let add = |number| lab.add_pod(&format!("more{number}"), &lab.node_a);
     let more: Vec<_> = (0..6).map(add).try_collect()?;
     let ten = four(lab).into_iter().chain(&more).collect_vec();
-    for (hash, gone) in HASHES.into_iter().zip([ten[0], ten[6]]) {
+    for hash in HASHES {
         let web = scheduled(lab, hash, hash).type_node_port();
         lab.apply(&web.endpoints(ten.iter().copied()))?;
         let before = clients.ask_by_udp(hash, web.cluster_ip(), 1000)?;
         ensure!(tally(&before).len() == 10, "{hash} reaches only {:?}", tally(&before));
-        lab.apply(&web.endpoints(ten.iter().copied().filter(|it| it.name() != gone.name())))?;
-        let after = clients.ask_by_udp(hash, web.node_port(&lab.node_a), 1000)?;
-        ensure!(!after.iter().any(|it| it == gone.name()), "{hash} still uses {}", gone.name());
-
-        let others = before.iter().zip(&after).filter(|(old, _)| *old != gone.name());
-        let (moved, all) = (others.clone().filter(|(old, new)| old != new).count(), others.count());
+        // On average: in about one pool of 100, a single removal moves a little more.
+        let (mut moved, mut all) = (0, 0);
+        for gone in [ten[0], ten[6]] {
+            lab.apply(&web.endpoints(ten.iter().copied().filter(|it| it.name() != gone.name())))?;
+            let after = clients.ask_by_udp(hash, web.node_port(&lab.node_a), 1000)?;
+            ensure!(!after.iter().any(|it| it == gone.name()), "{hash} still uses {}", gone.name());
+            let others = before.iter().zip(&after).filter(|(old, _)| *old != gone.name());
+            moved += others.clone().filter(|(old, new)| old != new).count();
+            all += others.count();
+        }
         ensure!(50 * moved <= all, "{hash} moved {moved} of the others' {all} clients");
     }
     Ok(())

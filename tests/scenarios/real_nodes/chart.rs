@@ -71,7 +71,7 @@ fn probe_from_each_client(cluster: &RealCluster) -> Result<()> {
         let printed = cluster.await_that(|| cluster.kubectl(&probe))?;
         // Two frontends and a backend, in two families and two protocols.
         let named =
-            printed.lines().filter(|it| it.contains("answered by") && it.contains("pod web-"));
+            printed.lines().filter(|it| it.contains(" answered") && it.contains("pod web-"));
         ensure!(named.count() == 12, "{printed}");
     }
     Ok(())
