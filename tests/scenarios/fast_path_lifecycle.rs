@@ -14,8 +14,8 @@ use crate::fast_path_picks::{picked_by_ebpf, picked_service};
 
 pub fn all() -> Vec<Scenario> {
     let scenarios = [
-        scenario!(both_layers_work_on_other_kernels)
-            .on_kernels(&[GuestKernel::V6_1, GuestKernel::V6_12]),
+        scenario!(both_layers_work_on_the_oldest_kernel).on_kernels(&[GuestKernel::V6_1]),
+        scenario!(both_layers_work_on_other_kernels).on_kernels(&[GuestKernel::V6_12]).costly(),
         scenario!(the_cgroup_flag_and_the_connects_counter_remain)
             .flags(&["--ebpf-cgroup-root=/run"]),
         scenario!(without_a_bpffs_both_layers_work_unpinned).flags(&["--ebpf-pin-root=/run"]),
@@ -52,6 +52,10 @@ fn warns_once(lab: &Lab, words: &[&str]) -> Result<()> {
 fn has_tc_program(lab: &Lab) -> Result<bool> {
     let filters = lab.node_a.inspect("tc filter show dev wan0 ingress")?;
     Ok(filters.contains("shunt_ingress") || !lab.node_a.tcx_programs("wan0")?.is_empty())
+}
+
+fn both_layers_work_on_the_oldest_kernel(lab: &Lab) -> Result<()> {
+    both_layers_work_on_other_kernels(lab)
 }
 
 fn both_layers_work_on_other_kernels(lab: &Lab) -> Result<()> {

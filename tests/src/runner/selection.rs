@@ -10,7 +10,7 @@ use crate::{Family, Mode};
 /// The modes of one group write much the same rules, so one of them stands for both.
 const GROUPS: [[Mode; 2]; 2] = [Mode::IPTABLES, [Mode::Nftables, Mode::Ebpf]];
 /// ipvs mode runs in an emulated guest, at ten times the cost. One scenario in so many gets it.
-const IPVS_ONE_IN: usize = 5;
+const IPVS_ONE_IN: usize = 10;
 
 /// The modes to run, each in one family. The families alternate.
 pub(super) fn select(scenario: &Scenario, seed: u64) -> Vec<(Mode, Family)> {

@@ -24,6 +24,14 @@ use crate::tools;
 
 /// What `cargo xtask test` needs.
 pub fn everything(sh: &Shell) -> Result<()> {
+    // The build needs the cores, and the rest mostly the network.
+    let builder = sh.clone();
+    let build = std::thread::spawn(move || released::released_shunt(&builder));
+    let installed = packages(sh);
+    installed.and(build.join().ok().context("the build of the last release panicked")?)
+}
+
+fn packages(sh: &Shell) -> Result<()> {
     lab(sh)?;
     helm(sh)?;
     programs(sh, &[("strace", "strace"), ("prlimit", "util-linux")])?;
@@ -32,8 +40,7 @@ pub fn everything(sh: &Shell) -> Result<()> {
     neighbours::neighbours(sh)?;
     real_nodes(sh)?;
     prometheus(sh)?;
-    old_nft::old_nft(sh)?;
-    released::released_shunt(sh)
+    old_nft::old_nft(sh)
 }
 
 /// What a lab needs to run on manifests.
