@@ -320,15 +320,16 @@ fn a_hash_keeps_the_clients_of_the_backends_that_stay(lab: &Lab) -> Result<()> {
     let more: Vec<_> = (0..6).map(add).try_collect()?;
     let ten = four(lab).into_iter().chain(&more).collect_vec();
     for hash in HASHES {
-        let web = scheduled(lab, hash, hash).type_node_port();
+        let web = scheduled(lab, hash, hash).type_load_balancer();
         lab.apply(&web.endpoints(ten.iter().copied()))?;
         let before = clients.ask_by_udp(hash, web.cluster_ip(), 1000)?;
         ensure!(tally(&before).len() == 10, "{hash} reaches only {:?}", tally(&before));
         // On average: in about one pool of 100, a single removal moves a little more.
         let (mut moved, mut all) = (0, 0);
-        for gone in [ten[0], ten[6]] {
+        // Another frontend each time, so that every flow is new.
+        for (gone, at) in [(ten[0], web.node_port(&lab.node_a)), (ten[6], web.load_balancer())] {
             lab.apply(&web.endpoints(ten.iter().copied().filter(|it| it.name() != gone.name())))?;
-            let after = clients.ask_by_udp(hash, web.node_port(&lab.node_a), 1000)?;
+            let after = clients.ask_by_udp(hash, at, 1000)?;
             ensure!(!after.iter().any(|it| it == gone.name()), "{hash} still uses {}", gone.name());
             let others = before.iter().zip(&after).filter(|(old, _)| *old != gone.name());
             moved += others.clone().filter(|(old, new)| old != new).count();
