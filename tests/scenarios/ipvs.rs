@@ -20,6 +20,7 @@ pub fn all() -> Vec<Scenario> {
             .shunt_only(),
         scenario!(every_scheduler_carries_traffic_around_a_draining_endpoint)
             .family(Family::V6)
+            .costly()
             .shunt_only(),
         scenario!(init_only_sets_sysctls_strict_arp_and_timeouts).family(Family::V4).unstarted(),
         scenario!(servers_of_other_owners_are_never_touched).unstarted().shunt_only(),

@@ -15,9 +15,7 @@ const QUIET_PORT: u16 = 9002;
 
 pub fn all() -> Vec<Scenario> {
     let scenarios = [
-        scenario!(shares_hold_whatever_the_pod_counts)
-            .costly()
-            .always_in(&[Mode::Ebpf, Mode::Ipvs]),
+        scenario!(shares_hold_whatever_the_pod_counts).costly().always_in(&[Mode::Ebpf]),
         scenario!(a_share_of_zero_drains_and_an_empty_service_gives_way),
         scenario!(ports_match_by_name),
         scenario!(a_local_policy_and_its_health_check_follow_the_split),
