@@ -13,6 +13,7 @@ use crate::commands::{Printed, shunt};
 pub fn all() -> Vec<Scenario> {
     let scenarios = [
         scenario!(names_the_pod_that_answers_and_a_wrong_target_port),
+        scenario!(follows_a_connection_from_a_bridge),
         scenario!(names_a_silent_backend_and_leaves_nothing_behind)
             .flags(&["--iptables-sync-period=1s", "--ipvs-sync-period=1s"])
             .costly()
@@ -36,6 +37,18 @@ fn server(lab: &Lab, host: &Host) -> SocketAddr {
 
 fn connections(printed: &Printed) -> Result<Vec<Value>> {
     Ok(serde_json::from_value(printed.json()?["probe"]["connections"].take())?)
+}
+
+fn follows_a_connection_from_a_bridge(lab: &Lab) -> Result<()> {
+    lab.bridge_pods(lab.family)?;
+    let from = from_pod(lab)?;
+    for (pod, node) in [(&lab.a1, "node-a"), (&lab.b1, "node-b")] {
+        let name = pod.name();
+        lab.apply(&lab.service(name).endpoints([pod]))?;
+        let named = format!("answered by {} (pod {name} on {node})", server(lab, pod));
+        shunt(lab, &format!("explain {name} --probe {from}"))?.succeeds()?.says(&[&named])?;
+    }
+    Ok(())
 }
 
 fn names_the_pod_that_answers_and_a_wrong_target_port(lab: &Lab) -> Result<()> {

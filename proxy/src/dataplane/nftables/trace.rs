@@ -41,6 +41,9 @@ impl Checkpoint {
     /// A packet that gets here is handed to a link.
     pub(crate) const SENT: Checkpoint =
         Checkpoint { hook: HookPoint::Postrouting, priority: Checkpoint::LAST };
+    /// Shows a packet's new destination while it still has its id, which a bridge then changes.
+    const TRANSLATED: Checkpoint =
+        Checkpoint { hook: HookPoint::Prerouting, priority: Checkpoint::LAST };
 
     fn name(self) -> SmolStr {
         format_smolstr!("{}_{}", self.hook.name(), self.priority)
@@ -83,7 +86,7 @@ impl Tracer {
 
         let starts = HookPoint::ALL.map(|hook| Checkpoint { hook, priority: Checkpoint::FIRST });
         let tracked = HookPoint::DNAT.map(|hook| Checkpoint { hook, priority: AFTER_CONNTRACK });
-        let ends = [Checkpoint::DELIVERED, Checkpoint::SENT];
+        let ends = [Checkpoint::TRANSLATED, Checkpoint::DELIVERED, Checkpoint::SENT];
         let checkpoints = [&starts[..], &tracked, &ends, more].concat().into_iter();
         let checkpoints = checkpoints.map(|it| (it.name(), it)).unique_by(|it| it.0.clone());
         let checkpoints = checkpoints.collect_vec();
