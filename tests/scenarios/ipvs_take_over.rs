@@ -21,15 +21,14 @@ const DRAINING: &str = "shunt_ipvs_draining_servers";
 pub fn all() -> Vec<Scenario> {
     // Each sends traffic in both families at once. Its own family picks the guest.
     let once = |scenario: Scenario, modes: &[Mode], family| {
-        scenario.modes(modes).family(family).in_guest().unstarted().shunt_only()
+        scenario.modes(modes).family(family).in_guest().unstarted().costly().shunt_only()
     };
     let with_peer = |scenario, modes, family| once(scenario, modes, family).source(Source::Mock);
     vec![
-        once(scenario!(into_ipvs_mode_and_out_again), &Mode::WITHOUT_IPVS, Family::V6).costly(),
-        with_peer(scenario!(from_kube_proxys_ipvs_mode_and_back), &[Ipvs], Family::V4).costly(),
+        once(scenario!(into_ipvs_mode_and_out_again), &Mode::WITHOUT_IPVS, Family::V6),
+        with_peer(scenario!(from_kube_proxys_ipvs_mode_and_back), &[Ipvs], Family::V4),
         with_peer(scenario!(out_of_kube_proxys_ipvs_mode), &[Iptables, Nftables, Ebpf], Family::V6),
-        with_peer(scenario!(into_ipvs_mode_from_kube_proxy), &[Iptables, Nftables], Family::V4)
-            .costly(),
+        with_peer(scenario!(into_ipvs_mode_from_kube_proxy), &[Iptables, Nftables], Family::V4),
     ]
 }
 

@@ -24,7 +24,7 @@ pub fn all() -> Vec<Scenario> {
         beside_kube_proxy(scenario!(lists_what_default_settings_would_change)),
         beside_kube_proxy(scenario!(lists_what_the_same_settings_would_change)),
         beside_kube_proxy(scenario!(lists_what_dropping_unusual_settings_would_change)),
-        in_ipvs_mode(scenario!(lists_what_leaving_ipvs_would_change)),
+        in_ipvs_mode(scenario!(lists_what_leaving_ipvs_would_change)).costly(),
         scenario!(reads_the_config_file_in_the_proxys_container_and_changes_nothing)
             .modes(&[Mode::Iptables])
             .family(Family::V4),
