@@ -15,7 +15,8 @@ impl Proxy {
         let count = || if self.mode() == Some(Mode::Ebpf) { self.fast_packets() } else { Ok(0) };
         let before = count()?;
         work()?;
-        Ok(count()? - before)
+        // A repair that makes the maps anew starts the counter again.
+        count().map(|after| after.checked_sub(before).unwrap_or(after))
     }
 
     /// Uses `flow` until all its packets take the shortcut, both ways. In any other mode than
