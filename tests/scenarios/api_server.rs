@@ -24,6 +24,7 @@ pub fn all() -> Vec<Scenario> {
             .source(Source::OldestApi),
         newest(scenario!(the_proxy_variables_mean_what_they_mean_to_go)),
         newest(scenario!(a_pod_follows_the_cluster_through_an_http_proxy)),
+        newest(scenario!(a_large_list_comes_compressed_unless_the_kubeconfig_declines)),
         newest(scenario!(each_kind_of_credential_is_sent)),
         newest(scenario!(a_rotated_authority_needs_no_restart)),
     ]
@@ -96,6 +97,26 @@ fn write_kubeconfig(lab: &Lab, cluster: Value) -> Result<String> {
     let path = lab.folder().join("own.conf");
     fs::write(&path, kubeconfig.to_string())?;
     Ok(format!("--kubeconfig={}", path.display()))
+}
+
+fn a_large_list_comes_compressed_unless_the_kubeconfig_declines(lab: &Lab) -> Result<()> {
+    // The server compresses from 128 KiB.
+    const PADDING: u64 = 200_000;
+    let (api, padding) = (lab.api()?, "x".repeat(PADDING as usize));
+    let web = lab.service("web").annotation("lab.invalid/padding", &padding).endpoints([&lab.a1]);
+    lab.put(&web)?;
+    for declines in [false, true] {
+        let kubeconfig = write_kubeconfig(lab, json!({ "disable-compression": declines }))?;
+        let mut command = lab.proxy.bare_command(lab.launch())?;
+        command.args(["render", "--hostname-override=node-a", &kubeconfig]);
+        command.arg(format!("--master=https://{}", api.address(Family::V4)));
+        let before = api.bytes_sent()?;
+        let rules = String::from_utf8(lab.node_a.output(command)?.stdout)?;
+        let sent = api.bytes_sent()? - before;
+        ensure!(rules.contains(&web.cluster_ip().ip().to_string()), "no Service in {rules}");
+        ensure!((sent > PADDING) == declines, "{sent} bytes with disable-compression: {declines}");
+    }
+    Ok(())
 }
 
 fn the_proxy_variables_mean_what_they_mean_to_go(lab: &Lab) -> Result<()> {

@@ -217,6 +217,14 @@ impl ApiServer {
         self.start()
     }
 
+    /// Over its link. The lab's own requests go over its loopback.
+    pub fn bytes_sent(&self) -> Result<u64> {
+        let links = self.host.read("/proc/thread-self/net/dev")?;
+        let counters = links.lines().find_map(|line| line.trim_start().strip_prefix("eth0:"));
+        let sent = counters.and_then(|counters| counters.split_whitespace().nth(8));
+        Ok(sent.context("the API server has no link")?.parse()?)
+    }
+
     pub fn get(&self, path: &str) -> Result<Value> {
         self.request(Method::GET, path, &Value::Null)
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::{StreamExt, TryStreamExt};
-use http::header::{ACCEPT, CONTENT_TYPE, RETRY_AFTER};
+use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_TYPE, RETRY_AFTER};
 use http_body_util::BodyExt;
 use kube::core::Request;
 use kube::core::params::{ListParams, VersionMatch, WatchParams};
@@ -207,7 +207,10 @@ impl<'a> Collection<'a> {
             timeout: Some(fastrand::u32(200..290)),
             ..WatchParams::default()
         };
-        let mut body = self.get(Request::new(self.path).watch(&params, version)?).await?;
+        let mut request = Request::new(self.path).watch(&params, version)?;
+        // A gateway that compresses may hold an event back until it has a block's worth.
+        request.headers_mut().insert(ACCEPT_ENCODING, "identity".try_into()?);
+        let mut body = self.get(request).await?;
         while let Some(event) = body.event::<T>().await? {
             let (object, slim) = match event {
                 Event::Stored(object) => {

@@ -145,6 +145,7 @@ impl Profile {
             .transpose()?;
         config.accept_invalid_certs = cluster.insecure_skip_tls_verify.unwrap_or(false);
         config.tls_server_name = cluster.tls_server_name.clone().filter(|name| !name.is_empty());
+        config.disable_compression = cluster.disable_compression.unwrap_or(false);
         config.auth_info = user.clone();
         if let Some(plugin) = config.auth_info.exec.as_mut().filter(|it| it.provide_cluster_info) {
             plugin.cluster = Some(cluster.try_into()?);
