@@ -65,7 +65,7 @@ impl Fleet<'_> {
         let api = self.lab.api()?;
         self.lab.put(marker)?;
         usage::let_machine_rest(self.budget.rest)?;
-        let (requests_before, bytes_before) = (Requests::of(api)?, bytes_sent(api)?);
+        let (requests_before, bytes_before) = (Requests::of(api)?, api.bytes_sent()?);
         let (began, cpu_before) = (Instant::now(), server_cpu()?);
         self.proxies.iter().try_for_each(wake)?;
         for proxy in &self.proxies {
@@ -85,7 +85,8 @@ impl Fleet<'_> {
         let lists = requests.slice_lists - requests_before.slice_lists;
         ensure!(lists >= self.proxies.len() as f64, "only {lists} proxies listed the slices");
         let cpu = (cpu_after - cpu_before - idle).max(0.0);
-        Ok([requests.all - requests_before.all, bytes_sent(api)? - bytes_before, cpu])
+        let bytes = api.bytes_sent()? - bytes_before;
+        Ok([requests.all - requests_before.all, bytes as f64, cpu])
     }
 }
 
@@ -120,14 +121,6 @@ impl Requests {
         }
         Ok(requests)
     }
-}
-
-/// Over the server's link. The benchmark's own requests go over its loopback.
-fn bytes_sent(api: &ApiServer) -> Result<f64> {
-    let links = api.host().read("/proc/thread-self/net/dev")?;
-    let counters = links.lines().find_map(|line| line.trim_start().strip_prefix("eth0:"));
-    let sent = counters.and_then(|counters| counters.split_whitespace().nth(8));
-    Ok(sent.context("the API server has no link")?.parse()?)
 }
 
 /// The sandbox shows no other server than the run's own.

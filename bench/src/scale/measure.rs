@@ -132,7 +132,7 @@ impl fmt::Display for Step {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Measure(&'static str, Unit);
 
 impl Measure {

@@ -64,11 +64,11 @@ pub fn hard_cases(server: Server) -> Vec<Target> {
             (CONNECT_DIRECT, long_tail),
         ),
         against(
-            "Rules in the long tail, against a tenth of it",
+            "Rules in a long tail of 10000, against 5000",
             &[Nftables],
-            (RULES, long_tail),
+            (RULES, Step { size: 10_000, ..on_mock }),
             1.25,
-            (RULES, Step { size: 500, ..on_mock }),
+            (RULES, long_tail),
         ),
         bounded(
             "One change in the long tail, from its arrival",

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 use std::{future, thread};
 
@@ -89,6 +89,8 @@ struct MockState {
     /// When each request for Services came, since the outage began.
     requests: Vec<Instant>,
     slice_lists: Vec<ListRequest>,
+    /// When a watch last handed events to its connection.
+    last_sent: Mutex<Option<Instant>>,
 }
 
 struct WatchEvent {
@@ -141,6 +143,11 @@ impl MockApi {
     /// When each request for Services came, since the last outage began.
     pub fn requests(&self) -> Vec<Instant> {
         self.state.borrow().requests.clone()
+    }
+
+    /// When the last event was about to be written to a watch's socket.
+    pub fn last_sent(&self) -> Option<Instant> {
+        *self.state.borrow().last_sent.lock().unwrap()
     }
 
     /// Answers every watch with a 410. Returns the resource version of the last slice.
@@ -335,7 +342,11 @@ fn events(
                 (_, None) => return Some((expired(), None)),
                 (_, Some(first)) => {
                     let news = state.events.range(first..).filter(|it| selection.holds(&it.key));
-                    Some((news.map(|event| &event.line[..]).collect_vec().concat(), state.version))
+                    let lines = news.map(|event| &event.line[..]).collect_vec().concat();
+                    if !lines.is_empty() {
+                        *state.last_sent.lock().unwrap() = Some(Instant::now());
+                    }
+                    Some((lines, state.version))
                 }
             }
         };

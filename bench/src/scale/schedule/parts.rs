@@ -60,6 +60,7 @@ impl Part {
             ],
             Part::HardCases => vec![
                 ours(Step::mock(LongTail, 500), &[Nftables], &[Connect]),
+                ours(Step::mock(LongTail, 10_000), &[Nftables], &[Connect]),
                 ours(Step::mock(LongTail, 5000), NETLINK, &[Change]),
                 ours(BIG, NETLINK, &[Change, Churn]),
                 ours(LARGE, ON_THIS_KERNEL, &[Start, Change, Connect, Neighbour, Compile, Idle]),

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use itertools::Itertools;
-use shunt_lab::Family;
+use shunt_lab::{Family, MockApi};
 
 use super::{Budget, Trial};
 use crate::report::quantile;
@@ -95,7 +95,12 @@ impl Trial<'_> {
         if service.change_port().is_some() { outside } else { pod }.stock_up(Family::V4)?;
         let (change, write) = self.replace_endpoint(service)?;
         write.wait()?;
-        self.await_arrival(measure, &change)
+        let took = self.await_arrival(measure, &change)?;
+        // On the mock, the time counts from the write to the proxy's socket. During churn the last
+        // write may be another Service's.
+        let mock = self.node.lab.mock().ok().filter(|_| measure == measure::CHANGE);
+        let written = mock.and_then(MockApi::last_sent).unwrap_or(change.sent);
+        Ok(took - (written - change.sent).as_secs_f64())
     }
 
     pub(super) fn replace_endpoint(&self, service: Service) -> Result<(Replacement, Pending)> {
@@ -112,12 +117,14 @@ impl Trial<'_> {
         if first.takes_every_change() { first } else { self.small_service(turn) }
     }
 
-    /// Consecutive turns fall on Services that lie far apart.
+    /// Consecutive turns fall on Services that lie far apart. They are the smallest that show a
+    /// change, since finding the new endpoint takes as many connections as there are endpoints.
     fn small_service(&self, turn: usize) -> Service {
         const PRIME: usize = 7919;
         let all = self.conditions.cluster.services();
         let from_here = all[turn * PRIME % all.len()..].iter().chain(all);
-        from_here.copied().find(Service::shows_changes).unwrap_or(all[0])
+        let fitting = from_here.copied().filter(Service::shows_changes);
+        fitting.min_by_key(|service| service.endpoints).unwrap_or(all[0])
     }
 
     pub(super) fn arrives_within(&mut self, probes: usize, change: &Replacement) -> Result<bool> {

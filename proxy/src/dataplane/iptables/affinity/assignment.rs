@@ -9,7 +9,7 @@ use itertools::Itertools;
 use crate::net::Family;
 use crate::plan::{Backend, Frontend, Plan, Route};
 
-/// For each family. Loading the rules of this many lists takes about a tenth of a second.
+/// For each family. Loading the rules of this many lists takes about a quarter of a second.
 pub(in super::super) const MAX_LISTS: usize = 1000;
 
 /// The backends of one frontend, in order, each with a number of its own.
