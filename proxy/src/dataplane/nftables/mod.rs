@@ -16,6 +16,7 @@ mod localhost;
 mod metrics;
 mod model;
 mod render;
+mod staging;
 #[cfg(test)]
 mod tests;
 pub(crate) mod trace;

@@ -13,6 +13,7 @@ use super::layout::{
     HEARTBEAT_SECONDS, RuleOptions, SetId, TABLE, TableContents, Tags, address, refusal_chain,
 };
 use super::model::{Element, Set, SetShape, TableSummary};
+use super::staging::Staging;
 use super::wire::{NftSocket, Transaction};
 use crate::dataplane::Drift;
 use crate::net::Family;
@@ -172,10 +173,15 @@ impl TableWriter {
     }
 
     fn write(&mut self, plan: &Plan, keep: Keep) -> Result<()> {
+        let mut staging = Staging::open(plan)?;
+        self.write_through(&mut staging, plan, keep).inspect_err(|_| staging.abandon())
+    }
+
+    fn write_through(&mut self, staging: &mut Staging, plan: &Plan, keep: Keep) -> Result<()> {
         (self.verified, self.audit) = (None, None);
         let generation = self.socket.generation()?;
-        let mut transaction = Transaction::on(TABLE);
-        self.written = Arc::new(self.compare(plan, keep, &mut transaction)?.into());
+        self.written = Arc::new(self.compare(plan, keep, staging)?.into());
+        let (commits, mut transaction) = staging.finish()?;
         if !transaction.is_empty() {
             // The first beat comes with the rules: there may be no gate yet.
             for &family in plan.families.keys() {
@@ -185,7 +191,7 @@ impl TableWriter {
                     .push(family, Edit::AddExpiring(&SetId::Heartbeat.definition(family), &[beat]));
             }
         }
-        self.verified = Some(generation);
+        self.verified = Some(generation.wrapping_add(commits));
         self.commit(transaction)
     }
 

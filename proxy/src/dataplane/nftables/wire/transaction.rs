@@ -34,7 +34,6 @@ impl Transaction {
         self.batch.len() == 1
     }
 
-    #[cfg(any(test, feature = "benchmarks"))]
     pub(crate) fn size(&self) -> usize {
         self.batch.bytes().len()
     }
