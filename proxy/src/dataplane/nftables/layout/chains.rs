@@ -173,9 +173,11 @@ impl Builder<'_> {
             let backend = frontend(kind).and(Expr::Priority).lookup(SetId::Direct.name());
             rules.push(rule([HAS_DIRECT_PICK, Statement::Dnat(backend)]));
         }
+        // The test for a pod comes first, since it is cheaper than the lookup that it may save.
         for clients in MASQUERADES {
-            let mut statements = vec![is(kind, |kind| SetId::Masqueraded(kind, clients))];
-            statements.extend(self.not_from_pod().filter(|_| clients != Masquerade::Always));
+            let not_from_pod = self.not_from_pod().filter(|_| clients != Masquerade::Always);
+            let mut statements = Vec::from_iter(not_from_pod);
+            statements.push(is(kind, |kind| SetId::Masqueraded(kind, clients)));
             statements
                 .extend((clients == Masquerade::NodeOnly).then_some(Statement::FromNode(true)));
             statements.push(Statement::SetBit(Mark::Packet, self.marks.masquerade));
@@ -184,9 +186,8 @@ impl Builder<'_> {
 
         let outside = Traffic { kind, outside: true };
         let outside_rules = self.pick_rules(outside);
-        let mut statements = vec![is(kind, SetId::Local)];
-        statements.extend(self.not_from_pod());
-        statements.push(Statement::FromNode(false));
+        let mut statements = Vec::from_iter(self.not_from_pod());
+        statements.extend([is(kind, SetId::Local), Statement::FromNode(false)]);
         statements.push(goto(self.add(outside.to_smolstr(), outside_rules)));
         rules.push(Rule(statements));
 
