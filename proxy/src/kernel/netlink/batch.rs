@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use netlink_packet_core::{NLA_F_NESTED, NLM_F_REQUEST, NetlinkBuffer, NlasIterator};
+use netlink_packet_core::{NLA_F_NESTED, NLA_TYPE_MASK, NLM_F_REQUEST, NetlinkBuffer};
 
 const MESSAGE_HEADER: usize = 16;
 const ATTRIBUTE_HEADER: usize = 4;
@@ -94,12 +94,15 @@ fn pad(bytes: &mut Vec<u8>) {
     bytes.resize(bytes.len().next_multiple_of(4), 0);
 }
 
-/// The kinds and values in `payload`, up to the first that is malformed.
-pub(crate) fn attributes(payload: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
-    NlasIterator::new(payload).map_while(|attribute| {
-        let attribute = attribute.ok()?;
-        let (kind, length) = (attribute.kind(), usize::from(attribute.length()));
-        Some((kind, attribute.into_inner().get(ATTRIBUTE_HEADER..length)?))
+/// The kinds and values in `payload`, up to the first that is malformed. Tracking reads some
+/// hundred for each connection, and the crate's iterator took two fifths of its time.
+pub(crate) fn attributes(mut payload: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    std::iter::from_fn(move || {
+        let &[l0, l1, k0, k1] = payload.first_chunk()?;
+        let length = usize::from(u16::from_ne_bytes([l0, l1]));
+        let value = payload.get(ATTRIBUTE_HEADER..length)?;
+        payload = payload.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some((u16::from_ne_bytes([k0, k1]) & NLA_TYPE_MASK, value))
     })
 }
 
@@ -110,6 +113,7 @@ pub(crate) fn attribute(payload: &[u8], kind: u16) -> Option<&[u8]> {
 
 #[cfg(test)]
 mod tests {
+    use netlink_packet_core::NlasIterator;
     use proptest::prelude::*;
 
     use super::*;
@@ -131,9 +135,12 @@ mod tests {
         #![proptest_config(crate::testing::seeded(512))]
 
         #[test]
-        fn any_bytes_yield_no_more_than_they_hold(bytes in prop::collection::vec(0..12u8, 0..64)) {
-            let read: usize = attributes(&bytes).map(|(_, value)| value.len() + 4).sum();
-            prop_assert!(read <= bytes.len());
+        fn any_bytes_read_as_the_crate_reads_them(
+            bytes in prop::collection::vec(prop_oneof![4 => Just(0), 4 => 0..12u8, 1 => Just(0xc0)], 0..64),
+        ) {
+            let theirs = Vec::from_iter(NlasIterator::new(&bytes).map_while(Result::ok));
+            let theirs = Vec::from_iter(theirs.iter().map(|it| (it.kind(), it.value())));
+            prop_assert_eq!(Vec::from_iter(attributes(&bytes)), theirs);
         }
     }
 }
