@@ -50,22 +50,22 @@ impl Direct {
         weighted: &[Member],
     ) -> Direct {
         let keeps_connections = |Candidate { endpoint, .. }: &Candidate<'_>| {
-            protocol == Protocol::Tcp || endpoint.ready || endpoint.serving
+            protocol == Protocol::Tcp || endpoint.is_usable()
         };
-        let members =
-            candidates.filter(keeps_connections).map(|Candidate { backend, endpoint }| {
-                let name = Sha256::digest(backend.to_string());
-                let secret = Sha256::digest(format!("{service_uid} {backend}"));
-                let place = weighted.binary_search_by_key(&backend, |it| it.backend);
-                DirectMember {
-                    backend,
-                    id: u32::from_be_bytes([DIRECT_ID_PREFIX, name[0], name[1], name[2]]),
-                    weight: place.map_or(0, |place| weighted[place].weight),
-                    token: std::array::from_fn(|index| secret[index]),
-                    is_local: endpoint.locality == Locality::ThisNode,
-                    may_linger: protocol == Protocol::Tcp && !endpoint.terminating,
-                }
-            });
+        let members = candidates.filter(keeps_connections).map(|candidate| {
+            let (backend, endpoint) = (candidate.backend(), candidate.endpoint);
+            let name = Sha256::digest(backend.to_string());
+            let secret = Sha256::digest(format!("{service_uid} {backend}"));
+            let place = weighted.binary_search_by_key(&backend, |it| it.backend);
+            DirectMember {
+                backend,
+                id: u32::from_be_bytes([DIRECT_ID_PREFIX, name[0], name[1], name[2]]),
+                weight: place.map_or(0, |place| weighted[place].weight),
+                token: std::array::from_fn(|index| secret[index]),
+                is_local: endpoint.locality == Locality::ThisNode,
+                may_linger: protocol == Protocol::Tcp && !endpoint.terminating,
+            }
+        });
         let members = members.sorted_by_key(|it| (it.id, it.backend)).dedup_by(|a, b| a.id == b.id);
         Direct { node, pods, members: members.collect() }
     }

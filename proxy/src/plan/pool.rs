@@ -58,6 +58,8 @@ pub(crate) struct Pool {
     pub id: PoolId,
     pub balancing: Balancing,
     slots: Backends,
+    /// Set only if no two slots have the same address.
+    pub has_distinct_addresses: bool,
     /// Sorted. To save memory it is `None` in the usual case, where every member serves with
     /// weight 1 and so the slots list them all.
     members: Option<Box<[Member]>>,
@@ -69,10 +71,13 @@ impl Pool {
         let active = members.iter().filter(|member| member.takes_new_connections());
         let slots = slots::build(active.map(|member| (member.backend, member.weight)));
         let is_usual = members.iter().all(|member| *member == Member::serving(member.backend));
+        let has_distinct_addresses =
+            is_usual && members.array_windows().all(|[a, b]| a.backend.ip != b.backend.ip);
         (!slots.is_empty()).then(|| Pool {
             id,
             balancing,
             slots,
+            has_distinct_addresses,
             members: (!is_usual).then(|| members.into()),
         })
     }

@@ -11,8 +11,16 @@ use crate::state::{Endpoint, Locality, ServicePort, Slice};
 /// An endpoint that offers the port.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Candidate<'a> {
-    pub backend: Backend,
     pub endpoint: &'a Endpoint,
+    port: u16,
+    /// The first 32 bits in which the candidates' addresses may differ, to sort by.
+    prefix: u32,
+}
+
+impl Candidate<'_> {
+    pub(super) fn backend(&self) -> Backend {
+        Backend { ip: self.endpoint.ip, port: self.port }
+    }
 }
 
 /// The slices' endpoints for one port, sorted. Of duplicates the readiest is kept, whatever
@@ -28,19 +36,19 @@ pub(super) fn candidates<'a>(
         for target in
             slice.ports.iter().filter(|it| it.name == port.name && it.protocol == port.protocol)
         {
-            candidates.extend(slice.endpoints.iter().map(|endpoint| Candidate {
-                backend: Backend { ip: endpoint.ip, port: target.port },
-                endpoint,
-            }));
+            let candidate = |endpoint| Candidate { endpoint, port: target.port, prefix: 0 };
+            candidates.extend(slice.endpoints.iter().map(candidate));
         }
     }
-    let mut candidates = sorted(&candidates);
+    if sort(&mut candidates, family) {
+        return candidates;
+    }
     let rank = |&Candidate { endpoint, .. }: &Candidate<'a>| {
         let Endpoint { ready, terminating, serving, locality, hints, .. } = endpoint;
         (!ready, terminating, !serving, locality, hints.is_none(), hints)
     };
     candidates.dedup_by(|other, kept| {
-        let is_duplicate = other.backend == kept.backend;
+        let is_duplicate = other.backend() == kept.backend();
         if is_duplicate && rank(other) < rank(kept) {
             *kept = *other;
         }
@@ -49,22 +57,18 @@ pub(super) fn candidates<'a>(
     candidates
 }
 
-/// Sorts plain integers, which is several times faster: each holds a candidate's index, below the
-/// first 32 bits in which the addresses differ. Only ties are then compared in full.
-fn sorted<'a>(candidates: &[Candidate<'a>]) -> Vec<Candidate<'a>> {
-    let addresses = || candidates.iter().map(|it| it.backend.address_bits());
-    let first = addresses().next().unwrap_or(0);
-    let differing = addresses().fold(0, |bits, address| bits | (address ^ first));
-    let shift = (u128::BITS - differing.leading_zeros()).saturating_sub(32);
-    let keys =
-        addresses().zip(0..).map(|(address, index)| ((address >> shift) as u64) << 32 | index);
-    let mut keys = Vec::from_iter(keys);
-    keys.sort_unstable();
-    let candidate = |key: &u64| candidates[*key as u32 as usize];
-    for ties in keys.chunk_by_mut(|a, b| a >> 32 == b >> 32).filter(|ties| ties.len() > 1) {
-        ties.sort_unstable_by_key(|key| candidate(key).backend);
-    }
-    keys.iter().map(candidate).collect()
+/// Sorts by prefix, which is several times faster, and compares only ties in full. True if there
+/// were none, and so no duplicates.
+fn sort(candidates: &mut [Candidate<'_>], family: Family) -> bool {
+    let bits = |candidate: &Candidate<'_>| candidate.backend().address_bits();
+    let shift = candidates.first().filter(|_| family == Family::V6).map_or(0, |first| {
+        let differing = candidates.iter().fold(0, |all, it| all | (bits(it) ^ bits(first)));
+        (u128::BITS - differing.leading_zeros()).saturating_sub(32)
+    });
+    candidates.iter_mut().for_each(|it| it.prefix = (bits(it) >> shift) as u32);
+    candidates.sort_unstable_by_key(|it| it.prefix);
+    let ties = candidates.chunk_by_mut(|a, b| a.prefix == b.prefix).filter(|ties| ties.len() > 1);
+    ties.map(|ties| ties.sort_unstable_by_key(Candidate::backend)).count() == 0
 }
 
 /// Why an endpoint takes no new connection.
@@ -160,6 +164,7 @@ impl<'a> EndpointFilter<'a> {
         }
     }
 
+    #[inline]
     pub(super) fn excludes(&self, endpoint: &Endpoint) -> Option<Exclusion> {
         let draining = endpoint.serving && endpoint.terminating;
         if !(endpoint.ready || self.uses_terminating && draining) {
@@ -181,14 +186,14 @@ impl<'a> EndpointFilter<'a> {
     pub(super) fn passing(&self, candidates: &[Candidate<'_>]) -> Vec<Member> {
         let passing = candidates.iter().filter(|it| self.excludes(it.endpoint).is_none());
         let mut members = Vec::with_capacity(candidates.len());
-        members.extend(passing.map(|candidate| Member::serving(candidate.backend)));
+        members.extend(passing.map(|candidate| Member::serving(candidate.backend())));
         members
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::net::Ipv6Addr;
+    use std::net::{Ipv4Addr, Ipv6Addr};
 
     use itertools::Itertools;
     use proptest::prelude::*;
@@ -203,17 +208,25 @@ mod tests {
             shared in any::<u128>(),
             shift in 0..127u32,
             parts in prop::collection::vec((0..4u128, 0..4u128, 1..3u16), 0..24),
+            is_v4: bool,
         ) {
-            let backends = parts.into_iter().map(|(high, low, port)| Backend {
-                ip: Ipv6Addr::from_bits(shared ^ (high << shift) ^ low).into(),
-                port,
-            });
-            let (ip, locality) = (Ipv6Addr::LOCALHOST.into(), Locality::OtherNode);
-            let (ready, serving, terminating) = (true, true, false);
-            let endpoint = &Endpoint { ip, ready, serving, terminating, locality, hints: None };
-            let candidates = backends.clone().map(|backend| Candidate { backend, endpoint });
-            let found = sorted(&candidates.collect_vec()).into_iter().map(|it| it.backend);
-            prop_assert_eq!(found.collect_vec(), backends.sorted().collect_vec());
+            let family = if is_v4 { Family::V4 } else { Family::V6 };
+            let endpoints = Vec::from_iter(parts.into_iter().map(|(high, low, port)| {
+                let bits = shared ^ (high << shift) ^ low;
+                let ip = match family {
+                    Family::V4 => Ipv4Addr::from_bits(bits as u32).into(),
+                    Family::V6 => Ipv6Addr::from_bits(bits).into(),
+                };
+                let (ready, serving, terminating, locality) = (true, true, false, Locality::OtherNode);
+                (Endpoint { ip, ready, serving, terminating, locality, hints: None }, port)
+            }));
+            let candidates =
+                endpoints.iter().map(|(endpoint, port)| Candidate { endpoint, port: *port, prefix: 0 });
+            let mut candidates = candidates.collect_vec();
+            let wanted = candidates.iter().map(Candidate::backend).sorted().collect_vec();
+            let is_distinct = sort(&mut candidates, family);
+            prop_assert!(!is_distinct || wanted.iter().all_unique());
+            prop_assert_eq!(candidates.iter().map(Candidate::backend).collect_vec(), wanted);
         }
     }
 }

@@ -10,7 +10,7 @@ use itertools::Itertools;
 
 use super::capabilities::Fallback;
 use super::node::NodeContext;
-use super::select;
+use super::select::{self, Candidate};
 use super::split::{self, PortEndpoints};
 use super::{
     Action, Backends, Balancing, Capabilities, Delivery, Direct, Ejections, Frontend, FrontendKind,
@@ -205,12 +205,11 @@ impl ServiceView<'_> {
             }
             _ => Action::Reject,
         };
-        let usable =
-            || endpoints.candidates().filter(|it| it.endpoint.ready || it.endpoint.serving);
-        let nearby = usable().filter(|it| it.endpoint.locality != Locality::OtherNode);
-        local_backends.extend(nearby.map(|candidate| candidate.backend.ip));
-        let serving: Option<Backends> = (port.protocol == Protocol::Udp)
-            .then(|| usable().map(|it| it.backend).dedup().collect());
+        endpoints.nearby().for_each(|ip| local_backends.push(ip));
+        let serving: Option<Backends> = (port.protocol == Protocol::Udp).then(|| {
+            let usable = endpoints.candidates().filter(|it| it.endpoint.is_usable());
+            usable.map(Candidate::backend).dedup().collect()
+        });
 
         let inner = Route {
             service,

@@ -7,7 +7,9 @@
 //!   after a restart the kernel already holds it. A change to the placement below would make each
 //!   upgraded node rewrite its large tables once.
 
+use std::hint::select_unpredictable;
 use std::iter::repeat_n;
+use std::sync::Arc;
 
 use super::{Backend, Backends};
 
@@ -15,29 +17,38 @@ use super::{Backend, Backends};
 const MAX_SORTED_SLOTS: usize = 16;
 
 /// `backends` are sorted and distinct.
-pub(super) fn build(backends: impl Iterator<Item = (Backend, u32)>) -> Backends {
-    let mut sorted = Vec::with_capacity(backends.size_hint().1.unwrap_or(0));
-    backends.for_each(|(backend, weight)| sorted.extend(repeat_n(backend, weight as usize)));
-    if sorted.len() <= MAX_SORTED_SLOTS { sorted.into() } else { scatter(&sorted) }
+pub(super) fn build(backends: impl Iterator<Item = (Backend, u32)> + Clone) -> Backends {
+    let size = backends.clone().map(|(_, weight)| weight as usize).sum();
+    match backends.clone().next() {
+        Some((any, _)) if size > MAX_SORTED_SLOTS => {
+            let mut slots = Backends::from_iter(repeat_n(any, size));
+            scatter(backends, Arc::make_mut(&mut slots));
+            slots
+        }
+        _ => backends.flat_map(|(backend, weight)| repeat_n(backend, weight as usize)).collect(),
+    }
 }
 
 /// Fills a hash table that has exactly one slot for each entry: in address order, each entry takes
 /// the first free slot of its own probe sequence. When one comes or goes, it displaces a chain of
 /// others whose length grows with the logarithm of the table's size.
-fn scatter(sorted: &[Backend]) -> Backends {
-    const FREE: usize = usize::MAX;
-    let mut owners = vec![FREE; sorted.len()];
-    let mut copy = 0;
-    for (index, backend) in sorted.iter().enumerate() {
-        copy = if index > 0 && sorted[index - 1] == *backend { copy + 1 } else { 0 };
-        let mut probes = Probes::of(backend, copy);
-        let mut slot = probes.next_below(owners.len());
-        while owners[slot] != FREE {
-            slot = probes.next_below(owners.len());
+///
+/// It uses linear hashing, because a remainder would move every probe when the size changes by one:
+/// a probe draws a place below a power of two, and one past the table stands for the slot that lies
+/// half that range lower.
+fn scatter(backends: impl Iterator<Item = (Backend, u32)>, slots: &mut [Backend]) {
+    let (size, range) = (slots.len(), slots.len().next_power_of_two());
+    let mut is_free = vec![true; range];
+    for (backend, weight) in backends {
+        for copy in 0..weight {
+            let place = Probes::of(&backend, copy.into()).first_free(&is_free);
+            let slot = select_unpredictable(place < size, place, place.wrapping_sub(range / 2));
+            let twin = slot + range / 2;
+            is_free[slot] = false;
+            is_free[select_unpredictable((size..range).contains(&twin), twin, slot)] = false;
+            slots[slot] = backend;
         }
-        owners[slot] = index;
     }
-    owners.into_iter().map(|index| sorted[index]).collect()
 }
 
 /// A linear congruential generator. It is written out because a crate's sequence may change
@@ -47,6 +58,7 @@ pub(super) struct Probes(u64);
 impl Probes {
     const MULTIPLIER: u64 = 6_364_136_223_846_793_005;
 
+    #[inline]
     pub(super) fn of(backend: &Backend, copy: u64) -> Probes {
         let address = backend.address_bits();
         let mut probes = Probes(0);
@@ -68,11 +80,31 @@ impl Probes {
         ((self.step() * length as u64) >> 32) as usize
     }
 
-    /// Uses linear hashing, because a remainder would move every probe when `size` changes by one.
-    fn next_below(&mut self, size: usize) -> usize {
-        let range = size.next_power_of_two();
-        let slot = self.step() as usize & (range - 1);
-        std::hint::select_unpredictable(slot < size, slot, slot.wrapping_sub(range / 2))
+    /// `is_free` has a power of two of places, and at least one that is free. Four probes at a time
+    /// and no branch among them take half the time of one by one.
+    #[inline]
+    fn first_free(mut self, is_free: &[bool]) -> usize {
+        loop {
+            let places = self.steps::<4>().map(|bits| bits as usize & (is_free.len() - 1));
+            let earlier =
+                |later, &place: &usize| select_unpredictable(is_free[place], place, later);
+            match places.iter().rev().fold(usize::MAX, earlier) {
+                usize::MAX => {}
+                place => return place,
+            }
+        }
+    }
+
+    /// As `N` calls of `step`, but none waits for the one before.
+    #[inline]
+    fn steps<const N: usize>(&mut self) -> [u64; N] {
+        let (start, mut factor, mut sum) = (self.0, 1u64, Probes(0));
+        std::array::from_fn(|_| {
+            factor = factor.wrapping_mul(Probes::MULTIPLIER);
+            sum.step();
+            self.0 = start.wrapping_mul(factor).wrapping_add(sum.0);
+            self.0 >> 32
+        })
     }
 }
 
@@ -128,6 +160,25 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::testing::seeded(64))]
+
+        #[test]
+        fn a_large_table_is_as_if_filled_probe_by_probe(
+            weights in prop::collection::btree_map(0..400u16, 1..4u32, 17..200),
+        ) {
+            let size = weights.values().sum::<u32>() as usize;
+            let (mut wanted, range) = (vec![None; size], size.next_power_of_two());
+            for (pod, weight) in &weights {
+                for (backend, copy) in repeat_n(backend(Family::V4, *pod), *weight as usize).zip(0..) {
+                    let mut probes = Probes::of(&backend, copy);
+                    let places = std::iter::repeat_with(|| probes.step() as usize % range);
+                    let mut slots = places.map(|at| if at < size { at } else { at - range / 2 });
+                    let slot = slots.find(|slot| wanted[*slot].is_none()).unwrap();
+                    wanted[slot] = Some(backend);
+                }
+            }
+            let wanted = wanted.into_iter().flatten().collect_vec();
+            prop_assert_eq!(&*table(Family::V4, &weights), wanted);
+        }
 
         #[test]
         fn each_backend_has_as_many_slots_as_its_weight(

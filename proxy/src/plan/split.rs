@@ -2,6 +2,7 @@
 //! A Service without a split is one part, which has all the traffic.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
 use itertools::Itertools;
 use smol_str::SmolStr;
@@ -11,7 +12,7 @@ use super::pool::MemberState;
 use super::select::{Candidate, EndpointFilter, candidates};
 use super::{Backend, Ejection, Member, ejection};
 use crate::net::Family;
-use crate::state::{Backing, ServicePort};
+use crate::state::{Backing, Locality, ServicePort};
 
 /// A split may fill this many slots, or [`SLOTS_PER_BACKEND`] for each backend if that is more.
 const SLOTS: usize = 1024;
@@ -57,7 +58,13 @@ impl<'a> PortEndpoints<'a> {
 
     /// In address order. An endpoint of several parts comes once for each.
     pub(super) fn candidates(&self) -> impl Iterator<Item = &Candidate<'a>> {
-        self.parts.iter().map(|part| &part.candidates).kmerge_by(|a, b| a.backend < b.backend)
+        self.parts.iter().map(|part| &part.candidates).kmerge_by(|a, b| a.backend() < b.backend())
+    }
+
+    /// The addresses on this node or on no named one, of the endpoints that may carry connections.
+    pub(super) fn nearby(&self) -> impl Iterator<Item = IpAddr> {
+        let endpoints = self.parts.iter().flat_map(|part| &part.candidates).map(|it| it.endpoint);
+        endpoints.filter(|it| it.locality != Locality::OtherNode && it.is_usable()).map(|it| it.ip)
     }
 
     /// Each part follows its own hints. Terminating endpoints serve only if no part has a ready one.
@@ -116,7 +123,9 @@ impl<'a> PortEndpoints<'a> {
     ) -> Vec<Member> {
         let passing = self.filters(is_local).into_iter().map(|(part, filter)| {
             let mut members = filter.passing(&part.candidates);
-            members.retain(|member| !out.contains(&member.backend));
+            if !out.is_empty() {
+                members.retain(|member| !out.contains(&member.backend));
+            }
             (part.share, members)
         });
         let mut parts = passing.filter(|(_, members)| !members.is_empty()).collect_vec();

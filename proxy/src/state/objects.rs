@@ -159,6 +159,13 @@ pub(crate) struct Endpoint {
     pub hints: Option<Box<Hints>>,
 }
 
+impl Endpoint {
+    /// It may carry connections, if not new ones.
+    pub(crate) fn is_usable(&self) -> bool {
+        self.ready || self.serving
+    }
+}
+
 /// What an endpoint's `nodeName` says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Locality {

@@ -18,6 +18,8 @@ pub(super) struct CompiledTable {
     family: Family,
     options: RuleOptions,
     use_counts: UseCounts,
+    /// The elements that `use_counts` gives for [`SetId::Shards`].
+    shards: Vec<Element>,
     rotations: Rotations,
     /// Without the rotations' chains.
     summary: TableSummary,
@@ -57,7 +59,8 @@ impl CompiledTable {
         schema_change.after_elements(edits);
         let TableContents { use_counts, rotations, .. } = contents;
         rotations.chain_names().for_each(|name| drop(summary.chains.remove(&name)));
-        Ok(CompiledTable { family, options, use_counts, rotations, summary, checksums })
+        let shards = use_counts.shards(family);
+        Ok(CompiledTable { family, options, use_counts, shards, rotations, summary, checksums })
     }
 
     /// Pushes the edits for this family's part of `change`.
@@ -68,16 +71,16 @@ impl CompiledTable {
         let new = &rotations.summary();
         let mut schema_changes = vec![SchemaChange { old: &old, new, table: &rotations }];
 
-        let old_shards = self.use_counts.shards(family);
         let rebuilt = self.update_use_counts(change).then(|| {
-            let shards = elements.entry(SetId::Shards).or_default();
-            shards.include(old_shards, self.use_counts.shards(family));
+            let old_shards = std::mem::replace(&mut self.shards, self.use_counts.shards(family));
+            elements.entry(SetId::Shards).or_default().include(old_shards, self.shards.clone());
             let table = self.use_counts.table(family, shared, self.options);
             (std::mem::replace(&mut self.summary, table.summary()), table)
         });
         let new = &self.summary;
         schema_changes.extend(rebuilt.iter().map(|(old, table)| SchemaChange { old, new, table }));
 
+        elements.retain(|_, change| *change != ElementChange::default());
         schema_changes.iter().for_each(|change| change.before_elements(edits));
         push_elements(edits, family, &elements);
         schema_changes.iter().for_each(|change| change.after_elements(edits));

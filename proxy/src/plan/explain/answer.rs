@@ -227,7 +227,10 @@ impl ServiceView<'_> {
         endpoints: &PortEndpoints<'_>,
     ) -> BTreeMap<SocketAddr, BackendName> {
         let mut names = backend_names(&self.slices(frontend.family()).cloned().collect_vec());
-        endpoints.candidates().filter_map(|it| names.remove_entry(&it.backend.address())).collect()
+        endpoints
+            .candidates()
+            .filter_map(|it| names.remove_entry(&it.backend().address()))
+            .collect()
     }
 
     fn is_local(&self, route: &Route, client: Client) -> bool {
@@ -246,12 +249,12 @@ impl ServiceView<'_> {
         let filtered = endpoints.filters(is_local).into_iter().flat_map(|(part, filter)| {
             part.candidates.iter().filter_map(move |it| {
                 Some(Excluded {
-                    endpoint: it.backend.to_string(),
+                    endpoint: it.backend().to_string(),
                     reason: filter.excludes(it.endpoint)?,
                 })
             })
         });
-        let offering: BTreeSet<_> = endpoints.candidates().map(|it| it.backend.ip).collect();
+        let offering: BTreeSet<_> = endpoints.candidates().map(|it| it.endpoint.ip).collect();
         let slices = self.slices(frontend.family());
         let all: BTreeSet<_> = slices.flat_map(|slice| &slice.endpoints).map(|it| it.ip).collect();
         let portless = all.difference(&offering);

@@ -30,7 +30,7 @@ pub(crate) struct ChangedSlots(FxHashMap<[*const Pool; 2], [Excerpt; 2]>);
 impl ChangedSlots {
     fn between(&mut self, old: &Pool, new: &Pool) -> &[Excerpt; 2] {
         let known = self.0.entry([old, new].map(std::ptr::from_ref));
-        known.or_insert_with(|| Excerpt::differing(old.slots(), new.slots()))
+        known.or_insert_with(|| Excerpt::differing(old, new))
     }
 }
 

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
-use crate::plan::Backend;
+use crate::plan::{Backend, Pool};
 
 /// Some slots of a table, by number. With each backend it has all slots at that address, since a
 /// backend's tag depends on those.
@@ -18,12 +18,20 @@ impl Excerpt {
     }
 
     /// Of each table, the slots at the addresses that have gained or lost one.
-    pub(super) fn differing(old: &[Backend], new: &[Backend]) -> [Excerpt; 2] {
-        let shared = old.len().min(new.len());
-        let pairs = old.iter().zip(new).filter(|(old, new)| old != new);
-        let moved =
-            pairs.flat_map(|(old, new)| [old, new]).chain(&old[shared..]).chain(&new[shared..]);
-        let addresses: FxHashSet<IpAddr> = moved.map(|backend| backend.ip).collect();
+    pub(super) fn differing(old: &Pool, new: &Pool) -> [Excerpt; 2] {
+        let are_distinct = old.has_distinct_addresses && new.has_distinct_addresses;
+        let (old, new) = (old.slots(), new.slots());
+        let changed = old.iter().zip(new).positions(|(old, new)| old != new);
+        let changed = changed.chain(old.len().min(new.len())..old.len().max(new.len()));
+        let changed = changed.collect_vec();
+        let moved = [old, new].map(|slots| {
+            Excerpt(changed.iter().filter_map(|at| Some((*at as u32, *slots.get(*at)?))).collect())
+        });
+        if are_distinct {
+            return moved;
+        }
+        let addresses: FxHashSet<IpAddr> =
+            moved.iter().flat_map(Excerpt::slots).map(|(_, backend)| backend.ip).collect();
         let excerpts = [old, new].map(|slots| {
             let slots = (0..).zip(slots).filter(|(_, backend)| addresses.contains(&backend.ip));
             Excerpt(slots.map(|(slot, backend)| (slot, *backend)).collect())
@@ -58,7 +66,8 @@ mod tests {
     #[test]
     fn one_backend_of_thousands_makes_short_excerpts() {
         let [old, new] = [1..5001, 2..5001].map(|pods| forward(Family::V4, pods));
-        let lengths = Excerpt::differing(old.backends(), new.backends()).map(|it| it.0.len());
+        let excerpts = Excerpt::differing(old.pool().unwrap(), new.pool().unwrap());
+        let lengths = excerpts.map(|it| it.0.len());
         assert!(lengths[0] <= 40 && lengths[0] == lengths[1] + 1, "{lengths:?}");
     }
 }

@@ -117,9 +117,12 @@ impl Rotations {
     pub(crate) fn beside(&self, new: &Rotations) -> Vec<(SetId, [Vec<Element>; 2])> {
         let turns = |id: &RotationId| {
             let pools = [self, new].map(|of| of.0.get(id).map(|(pool, _)| pool));
-            let [old, new] = pools.map(|pool| pool.map_or(&[][..], |pool| pool.slots()));
+            let excerpts = match pools {
+                [Some(old), Some(new)] => Excerpt::differing(old, new),
+                _ => pools.map(|it| it.map(|it| Excerpt::whole(it.slots())).unwrap_or_default()),
+            };
             let pool = pools[0].or(pools[1])?;
-            Some((id.turns(), Excerpt::differing(old, new).map(|slots| id.elements(pool, &slots))))
+            Some((id.turns(), excerpts.map(|slots| id.elements(pool, &slots))))
         };
         self.0.keys().merge(new.0.keys()).dedup().filter_map(turns).collect()
     }
