@@ -94,6 +94,17 @@ impl CompiledTable {
         }
     }
 
+    /// Pushes the edits that make the table rely on a gate, or no longer. No element differs.
+    pub(super) fn set_gated(&mut self, is_gated: bool, shared: &FamilyPlan, edits: &mut dyn Edits) {
+        self.options.is_gated = is_gated;
+        let table = &self.use_counts.table(self.family, shared, self.options);
+        let old = &std::mem::replace(&mut self.summary, table.summary());
+        let change = SchemaChange { old, new: &self.summary, table };
+        change.before_elements(edits);
+        change.after_elements(edits);
+        self.checksums.update(Part::Schema, schema_items(old), schema_items(&self.summary));
+    }
+
     /// Adds the change of their turns to `elements`, and returns the chains of just those rotations
     /// that `change` touches, before and after.
     fn update_rotations(

@@ -89,10 +89,8 @@ impl Nftables {
     /// The tables must not wait for a gate that could not be written.
     fn write_gate(&mut self, plan: &Plan) -> Result<()> {
         self.iptables.writers().gate.reconcile(plan);
-        if self.tables.set_gated(self.iptables_variant().is_some()) {
-            counted(&FAILURES.sync, plan, self.tables.reconcile(plan))?;
-        }
-        Ok(())
+        let is_gated = self.iptables_variant().is_some();
+        counted(&FAILURES.sync, plan, self.tables.write_gated(is_gated, plan))
     }
 }
 

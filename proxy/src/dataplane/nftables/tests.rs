@@ -108,6 +108,26 @@ fn nft_loads_from_the_text_what_netlink_loads() {
 }
 
 #[test]
+fn tables_that_come_to_rely_on_a_gate_equal_those_that_always_did() {
+    let plan = scheduled(every_kind(), 0);
+    let wanted = listing_of(&plan);
+    for is_tampered_with in [false, true] {
+        in_new_network(|| {
+            let mut writer = tables();
+            writer.set_gated(false);
+            writer.reconcile(&plan).unwrap();
+            assert_ne!(listing(), wanted);
+            if is_tampered_with {
+                nft(&[], "delete table ip6 shunt");
+            }
+            writer.write_gated(true, &plan).unwrap();
+            assert_eq!(listing(), wanted);
+            assert!(writer.passes_audit());
+        });
+    }
+}
+
+#[test]
 fn a_restart_writes_nothing_and_a_repair_keeps_the_pins() {
     in_new_network(|| {
         let plan = every_kind();

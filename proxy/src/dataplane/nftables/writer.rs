@@ -17,7 +17,7 @@ use super::staging::Staging;
 use super::wire::{NftSocket, Transaction};
 use crate::dataplane::Drift;
 use crate::net::Family;
-use crate::plan::{Change, Plan};
+use crate::plan::{Change, FamilyPlan, Plan};
 use crate::refusals::{self, Reason};
 
 /// Up to this many chains, sets and elements are compared in about a millisecond.
@@ -56,9 +56,19 @@ impl TableWriter {
         })
     }
 
-    /// Takes effect with the next reconcile. True if that is a change.
-    pub(super) fn set_gated(&mut self, is_gated: bool) -> bool {
-        std::mem::replace(&mut self.wanted.is_gated, is_gated) != is_gated
+    /// Takes effect with the next reconcile.
+    pub(super) fn set_gated(&mut self, is_gated: bool) {
+        self.wanted.is_gated = is_gated;
+    }
+
+    /// Takes effect at once, on tables that hold `plan`. Unlike a reconcile it reads no set back.
+    pub(super) fn write_gated(&mut self, is_gated: bool, plan: &Plan) -> Result<()> {
+        self.set_gated(is_gated);
+        if std::mem::replace(&mut self.options.is_gated, is_gated) == is_gated {
+            return Ok(());
+        }
+        self.edit_tables(plan, |table, shared, edits| table.set_gated(is_gated, shared, edits))
+            .or_else(|_| self.reconcile(plan))
     }
 
     pub(super) fn reconcile(&mut self, plan: &Plan) -> Result<()> {
@@ -97,18 +107,22 @@ impl TableWriter {
     }
 
     pub(super) fn apply(&mut self, change: &Change, plan: &Plan) -> Result<()> {
-        match self.write_change(change, plan) {
+        match self.edit_tables(plan, |table, shared, edits| table.change(change, shared, edits)) {
             Err(error) if self.may_need_priority_tags(&error) => self.reconcile(plan),
             outcome => outcome,
         }
     }
 
-    fn write_change(&mut self, change: &Change, plan: &Plan) -> Result<()> {
+    fn edit_tables(
+        &mut self,
+        plan: &Plan,
+        edit: impl Fn(&mut CompiledTable, &FamilyPlan, &mut Transaction),
+    ) -> Result<()> {
         let (mut transaction, written) = (Transaction::on(TABLE), Arc::clone(&self.written));
         let mut written = lock(&written);
         for (family, shared) in &plan.families {
             let table = written.get_mut(family).context("no table has been written yet")?;
-            table.change(change, shared, &mut transaction);
+            edit(table, shared, &mut transaction);
         }
         self.commit(transaction)
     }
