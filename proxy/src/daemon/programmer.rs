@@ -73,15 +73,15 @@ impl Programmer {
 
     pub(super) fn write(&mut self, change: Change) -> Result<()> {
         let plan = self.planner.plan();
-        traffic::planned(plan, self.is_in_sync.then_some(&change));
-        if !self.is_in_sync {
-            drop(change);
+        let change = self.is_in_sync.then_some(change);
+        traffic::planned(plan, change.as_ref());
+        if change.is_none() {
             let Settings { mode, dataplane: settings, .. } = &self.settings;
             self.is_draining.get_or_insert_with(|| {
                 *mode != Mode::Ipvs && goes_on(ipvs::prepare_drain(settings))
             });
             self.dataplane.reconcile(plan)?;
-        } else if !change.is_empty() {
+        } else if let Some(change) = change.filter(|change| !change.is_empty()) {
             self.dataplane.apply(&change, plan)?;
         }
         self.cleaner.rules_in_place(!self.is_in_sync);

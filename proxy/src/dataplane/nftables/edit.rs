@@ -42,6 +42,10 @@ pub(super) struct ElementChange {
 impl ElementChange {
     /// Adds the difference between `old` and `new`. `old` may hold an element twice.
     pub(super) fn include(&mut self, old: Vec<Element>, new: Vec<Element>) {
+        if old.is_empty() && self.added.is_empty() {
+            self.added = new;
+            return;
+        }
         let mut old: FxHashSet<Element> = old.into_iter().collect();
         self.added.extend(new.into_iter().filter(|element| old.is_empty() || !old.remove(element)));
         self.removed.extend(old);
