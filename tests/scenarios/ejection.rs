@@ -169,7 +169,9 @@ fn a_client_of_a_silent_backend_reaches_another(lab: &Lab) -> Result<()> {
         ensure!(server_of(&probe)? == sibling.name() && held.ask()?.is_from(silent));
         Ok(())
     })?;
-    ensure!(lab.proxy.metric("shunt_redirected_connections_total")? >= 4.0);
+    // IPVS may move a second SYN by itself, once the backend has weight 0.
+    let redirected = lab.proxy.metric("shunt_redirected_connections_total")?;
+    ensure!(redirected >= 4.0 || lab.mode() == Mode::Ipvs, "only {redirected} were redirected");
     Ok(())
 }
 
@@ -196,7 +198,8 @@ fn only_its_clients_move_under_pins_schedulers_splits_and_local_policies(lab: &L
         let before: Vec<_> = probes.iter().map(server_of).try_collect().context("at first")?;
         let silent = pool.pods.iter().find(|pod| pod.name() == before[0]).context("no such pod")?;
         pool.server(silent).silence()?;
-        pool.until_ejected(silent, 1, || at_once(&probes, is_answered).map(drop))?;
+        // No client waits for another: it may take two that fail to eject the backend.
+        at_once(&probes, |probe| pool.until_ejected(silent, 1, || is_answered(probe)))?;
 
         let after = at_once(&probes, server_of)?;
         let moved = before.iter().zip(&after).filter(|(old, new)| **old != before[0] && old != new);

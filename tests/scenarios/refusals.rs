@@ -43,10 +43,12 @@ fn all_meet(lab: &Lab, targets: &[SocketAddr], outcome: Outcome) -> Result<f64> 
 }
 
 fn each_is_counted_once_with_its_reason(lab: &Lab) -> Result<()> {
-    let empty = lab.service("counted-empty").every_frontend();
-    let inner = lab.service("counted-inner").internal_local().endpoints([&lab.b1]);
-    let outer = guarded(lab, "counted-outer").external_local().endpoints([&lab.b1]);
-    let served = guarded(lab, "counted-served").endpoints([&lab.a1]);
+    // The proxy may have run this in the other family, and counts by name.
+    let name = |kind| format!("counted-{kind}-{}", lab.family.pick(4, 6));
+    let empty = lab.service(&name("empty")).every_frontend();
+    let inner = lab.service(&name("inner")).internal_local().endpoints([&lab.b1]);
+    let outer = guarded(lab, &name("outer")).external_local().endpoints([&lab.b1]);
+    let served = guarded(lab, &name("served")).endpoints([&lab.a1]);
     lab.apply(&[&empty, &inner, &outer, &served])?;
     let [admitted, stranger, ..] = lab.outside_sources(lab.family)[..] else { unreachable!() };
 

@@ -36,6 +36,11 @@ fn install(lab: &Lab, node: &Host) -> Result<()> {
     Ok(())
 }
 
+/// They may be older than conntrack in the lab, and a firewall cuts what conntrack has not seen.
+fn use_the_watches(lab: &Lab) -> Result<()> {
+    lab.apply(&lab.service("early").endpoints([&lab.a1]))
+}
+
 /// `env` finds the program as the node sees it.
 fn run(node: &Host, line: &str) -> Result<String> {
     node.run(&format!("env PATH=/usr/sbin:/usr/bin {line}"))
@@ -61,6 +66,7 @@ fn once_started<T>(lab: &Lab, attempt: impl FnMut() -> Result<T>) -> Result<T> {
 fn firewalld(lab: &Lab) -> Result<()> {
     let node = &lab.node_a;
     install(lab, node)?;
+    use_the_watches(lab)?;
     node.run("mkdir /run/dbus")?;
     let bus = "dbus-daemon --session --nofork --address=unix:path=/run/dbus/system_bus_socket";
     let _bus = start(lab, node, bus)?;
@@ -82,6 +88,7 @@ fn firewalld(lab: &Lab) -> Result<()> {
 fn ufw(lab: &Lab) -> Result<()> {
     let node = &lab.node_a;
     install(lab, node)?;
+    use_the_watches(lab)?;
     // As the package does when it is installed.
     for file in ["before", "before6", "after", "after6", "user", "user6"] {
         node.run(&format!("cp /usr/share/ufw/{file}.rules /etc/ufw"))?;
