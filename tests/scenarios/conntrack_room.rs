@@ -12,8 +12,8 @@ use shunt_lab::{Family, Lab, Mode, Network, Scenario, Service, scenario};
 use crate::commands::shunt;
 use crate::metrics::becomes;
 
-/// Masquerade keeps such a source port below 512, so few flows use them all.
-pub const LOW_PORTS: Range<u16> = 1..400;
+/// Masquerade keeps such a source port below 512, so few flows use them all. IPVS rejects port 20.
+pub const LOW_PORTS: Range<u16> = 21..420;
 
 pub fn all() -> Vec<Scenario> {
     [

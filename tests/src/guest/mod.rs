@@ -162,6 +162,8 @@ impl Guest {
             $busybox mount --bind {kernel}/lib/modules /lib/modules
             $busybox ln -sf {tools}/modprobe /sbin/modprobe
             $busybox chown -h 0 {resident}
+            $busybox mkdir -p /dev/pts
+            $busybox mount -t devpts devpts /dev/pts
             $busybox ip link set lo up
             /sbin/modprobe nf_conntrack
             {share}

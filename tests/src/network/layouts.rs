@@ -26,6 +26,9 @@ impl Network {
             ports.format(""),
             no_dad(family)
         ))?;
+        if crate::guest::running_inside() {
+            node.run("modprobe br_netfilter")?;
+        }
         let tables = family.pick("iptables", "ip6tables");
         node.set_sysctl(&format!("net/bridge/bridge-nf-call-{tables}"), "1")?;
         let on_link = format!("route add {} dev eth0\nneighbour flush dev eth0", router.trunc());
