@@ -101,7 +101,11 @@ impl Services<'_> {
         let Services { lab, moved, sticky, rejected, dropped, restricted, emptied, deleted } = self;
         lab.put(&[moved, sticky, rejected, dropped, restricted, emptied, deleted])?;
         let had_table = calico_would_use_nftables(lab)?;
+        let full_syncs = || lab.proxy.log().matches("synced all rules").count();
+        let earlier = full_syncs();
         lab.restart(lab.launch())?;
+        // Traffic flows before the gate is written.
+        eventually(|| (full_syncs() > earlier).then_some(()).context("shunt is still syncing"))?;
         lab.proxy.await_fast_path()?;
         ensure!(calico_would_use_nftables(lab)? == had_table, "Calico would change its dataplane");
         let mut traffic = Vec::new();
