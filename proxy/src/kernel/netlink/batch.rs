@@ -95,7 +95,7 @@ fn pad(bytes: &mut Vec<u8>) {
 }
 
 /// The kinds and values in `payload`, up to the first that is malformed. Tracking reads some
-/// hundred for each connection, and the crate's iterator took two fifths of its time.
+/// hundred for each connection, and with the crate's iterator it takes a sixth longer.
 pub(crate) fn attributes(mut payload: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
     std::iter::from_fn(move || {
         let &[l0, l1, k0, k1] = payload.first_chunk()?;
