@@ -73,16 +73,20 @@ impl Programmer {
 
     pub(super) fn write(&mut self, change: Change) -> Result<()> {
         let plan = self.planner.plan();
-        let change = self.is_in_sync.then_some(change);
-        traffic::planned(plan, change.as_ref());
-        if change.is_none() {
+        if self.is_in_sync {
+            traffic::planned(plan, Some(&change));
+            if !change.is_empty() {
+                self.dataplane.apply(&change, plan)?;
+            }
+        } else {
+            // A first change is as large as the plan, and would add to the peak of memory.
+            drop(change);
+            traffic::planned(plan, None);
             let Settings { mode, dataplane: settings, .. } = &self.settings;
             self.is_draining.get_or_insert_with(|| {
                 *mode != Mode::Ipvs && goes_on(ipvs::prepare_drain(settings))
             });
             self.dataplane.reconcile(plan)?;
-        } else if let Some(change) = change.filter(|change| !change.is_empty()) {
-            self.dataplane.apply(&change, plan)?;
         }
         self.cleaner.rules_in_place(!self.is_in_sync);
         self.is_in_sync = true;

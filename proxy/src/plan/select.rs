@@ -67,8 +67,12 @@ fn sort(candidates: &mut [Candidate<'_>], family: Family) -> bool {
     });
     candidates.iter_mut().for_each(|it| it.prefix = (bits(it) >> shift) as u32);
     candidates.sort_unstable_by_key(|it| it.prefix);
-    let ties = candidates.chunk_by_mut(|a, b| a.prefix == b.prefix).filter(|ties| ties.len() > 1);
-    ties.map(|ties| ties.sort_unstable_by_key(Candidate::backend)).count() == 0
+    let mut are_distinct = true;
+    for ties in candidates.chunk_by_mut(|a, b| a.prefix == b.prefix).filter(|ties| ties.len() > 1) {
+        ties.sort_unstable_by_key(Candidate::backend);
+        are_distinct = false;
+    }
+    are_distinct
 }
 
 /// Why an endpoint takes no new connection.
